@@ -1,0 +1,1 @@
+//! Guest kernels, the initramfs and its init, and the lab.

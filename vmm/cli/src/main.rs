@@ -1,0 +1,3 @@
+//! The tallyvm command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! A KVM virtual machine with a virtual PMU.

@@ -1,0 +1,1 @@
+//! Serves host folders to a guest over virtio-fs.

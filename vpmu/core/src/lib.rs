@@ -1,0 +1,1 @@
+//! A virtual PMU as a pure state machine.

@@ -1,0 +1,1 @@
+//! Reading a guest's memory from outside.

@@ -1,0 +1,1 @@
+//! Where a virtual PMU's counts come from.
