@@ -1,0 +1,37 @@
+# Each target installs what it needs first: see scripts/setup.sh.
+
+PREFIX ?= /usr/local
+# Where setup.sh's rustup puts cargo. It goes first only when the cargo on PATH will not do.
+export PATH := $(shell scripts/setup.sh --path)
+
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+TALLYVM := $(TARGET)/release/tallyvm
+
+.PHONY: build demo test check install
+.NOTPARALLEL:
+
+build:
+	@scripts/setup.sh build
+	cargo build --release --locked -p tallyvm
+
+# Counts a loop of 2,000,004 instructions and 1,000,000 branches in a guest.
+demo: build
+	@scripts/setup.sh demo
+	@scripts/kvm-capable.sh || $(TALLYVM) lab --pmu -- true
+	$(CC) -nostdlib -static -o $(TARGET)/loop tests/workloads/loop.S
+	$(TALLYVM) run --vpmu -- perf stat -e cycles:u,instructions:u,branches:u $(TARGET)/loop
+
+check:
+	@scripts/setup.sh check
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	shellcheck .ci/run scripts/*.sh
+	cargo test --locked --workspace --exclude tallyvm-tests
+
+test: check build
+	@scripts/setup.sh test
+	TALLYVM=$(TALLYVM) cargo test --locked -p tallyvm-tests
+
+# Under sudo this installs what `make` built, since root seldom has a Rust toolchain.
+install: $(if $(and $(SUDO_USER),$(wildcard $(TALLYVM))),,build)
+	install -D -m 755 $(TALLYVM) $(DESTDIR)$(PREFIX)/bin/tallyvm
