@@ -1,0 +1,161 @@
+//! The guest's process 1: it builds the guest's world, runs one command and powers off.
+//!
+//! All that it knows of the VMM is the session's port and the virtio-fs tags.
+
+mod command;
+mod system;
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read};
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+use std::{env, process, thread};
+
+use nix::sys::reboot::{RebootMode, reboot};
+
+use crate::session::frame::{Finish, Frame, Launch, Message};
+use crate::session::link::Link;
+use crate::session::{PORT_NAME, tunnel};
+use command::{Remote, Streams};
+
+/// The kernel arguments that init needs, and some that shorten the boot.
+///
+/// The caller adds `console=`, and `quiet` unless someone is reading that console.
+pub const KERNEL_ARGS: &str = "LD_LIBRARY_PATH=/lib panic=-1 no_timer_check tsc=reliable \
+    cryptomgr.notests rcupdate.rcu_expedited=1 noreplace-smp audit=0";
+
+pub(crate) const PATH: &str = "/init";
+/// The initramfs folder whose files are loaded as modules, in the order of their names.
+pub(crate) const MODULES: &str = "/modules";
+
+/// A step of the set-up that failed.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {step}: {cause}")]
+struct Error {
+    step: String,
+    cause: io::Error,
+}
+
+trait Step<T> {
+    /// Says what was being attempted, in words that follow "cannot".
+    fn step(self, step: impl ToString) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
+    fn step(self, step: impl ToString) -> Result<T, Error> {
+        self.map_err(|cause| Error {
+            step: step.to_string(),
+            cause: cause.into(),
+        })
+    }
+}
+
+/// Whether a kernel started this process from our initramfs.
+pub fn is_guest_init() -> bool {
+    process::id() == 1 && env::args_os().next().is_some_and(|name| name == PATH)
+}
+
+/// Serves one session, then powers the machine off.
+pub fn main() -> ! {
+    power_off(serve())
+}
+
+fn power_off(result: Result<(), Error>) -> ! {
+    if let Err(error) = result {
+        eprintln!("tallyvm init: {error}");
+    }
+    let _ = reboot(RebootMode::RB_POWER_OFF);
+    // The kernel panics when init exits, which also ends the VM.
+    process::exit(1)
+}
+
+fn serve() -> Result<(), Error> {
+    system::mount_early()?;
+    // If the port works without the module that failed, the host gets to hear about it.
+    let modules = system::load_modules().inspect_err(|error| eprintln!("tallyvm init: {error}"));
+    let port = open_port().step(format_args!("open the port {PORT_NAME}"))?;
+    let link = Link::new(port.try_clone().step("duplicate the port")?);
+    let mut port = BufReader::with_capacity(1 << 16, port);
+
+    // Writing waits for the host to connect, whereas reading would see the end of the file.
+    tell(&link, Message::Hello)?;
+    let launch = match Frame::read(&mut port).step("read the plan")? {
+        Frame::Message(Message::Launch(launch)) => launch,
+        _ => return Err(io::ErrorKind::InvalidData).step("read the plan"),
+    };
+
+    let streams = Streams::new(&link, &launch.wiring);
+    let remote = Arc::new(OnceLock::new());
+    let listener = thread::spawn({
+        let (link, remote) = (link.clone(), remote.clone());
+        move || listen(&link, port, &remote)
+    });
+    let finish = modules
+        .and_then(|()| run(&link, &launch, streams, &remote))
+        .unwrap_or_else(|error| Finish::SetupFailed(error.to_string()));
+    tell(&link, Message::Finished(finish))?;
+
+    // Powering off would discard the output that is still queued, so the host hangs up first.
+    let _ = listener.join();
+    Ok(())
+}
+
+fn run(
+    link: &Link,
+    launch: &Launch,
+    streams: Streams,
+    remote: &OnceLock<Remote>,
+) -> Result<Finish, Error> {
+    system::prepare(launch)?;
+    let running = match command::spawn(launch, streams)? {
+        Ok(running) => running,
+        Err(error) => {
+            let errno = error.raw_os_error().unwrap_or(libc::EINVAL);
+            return Ok(Finish::CannotRun { errno });
+        }
+    };
+    remote.get_or_init(|| running.remote());
+    tell(link, Message::Started)?;
+    let finish = running.wait()?;
+    system::sync(&launch.plan.mounts)?;
+    Ok(finish)
+}
+
+/// Does as the host says until it hangs up, which ends the guest even in mid-command.
+fn listen(link: &Arc<Link>, port: impl Read, remote: &OnceLock<Remote>) {
+    let result = link.receive(port, |message| match (message, remote.get()) {
+        (Message::Ping, _) => drop(tell(link, Message::Pong)),
+        (Message::Connect { stream, path }, _) => tunnel::serve(link, stream, path),
+        (Message::Signal(signal), Some(remote)) => remote.signal(signal),
+        (Message::Resize(size), Some(remote)) => remote.resize(size),
+        _ => {}
+    });
+    power_off(result.step("read from the port"))
+}
+
+fn tell(link: &Link, message: Message) -> Result<(), Error> {
+    link.send(&Frame::Message(message))
+        .step("write to the port")
+}
+
+/// Ports and their names arrive some time after their driver has loaded.
+fn open_port() -> io::Result<File> {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    loop {
+        match try_open_port() {
+            Err(_) if Instant::now() < deadline => thread::sleep(Duration::from_millis(2)),
+            result => return result,
+        }
+    }
+}
+
+fn try_open_port() -> io::Result<File> {
+    let is_ours = |port: &fs::DirEntry| {
+        fs::read_to_string(port.path().join("name")).is_ok_and(|name| name.trim() == PORT_NAME)
+    };
+    let mut ports = fs::read_dir("/sys/class/virtio-ports")?.flatten();
+    let port = ports.find(is_ours).ok_or(io::ErrorKind::NotFound)?;
+    let device = Path::new("/dev").join(port.file_name());
+    File::options().read(true).write(true).open(device)
+}

@@ -1,0 +1,172 @@
+//! Finding a Linux kernel and its modules.
+
+mod compression;
+mod image;
+pub(crate) mod modules;
+mod package;
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use crate::apt;
+use crate::cache::{self, Cache, Shelf};
+use crate::progress::Progress;
+pub use image::Error as ImageError;
+use image::{Format, Image};
+
+const UNPACKED: Shelf = Shelf {
+    name: "vmlinux",
+    keep: 6,
+};
+
+/// Why there is no kernel to boot.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Error {
+    #[error("cannot read the kernel {0}; give --kernel a bzImage or vmlinux that you can read")]
+    Read(PathBuf, #[source] io::Error),
+    #[error("cannot boot {0}")]
+    Image(PathBuf, #[source] ImageError),
+    #[error("this machine's kernel is not readable; run `sudo chmod a+r {0}`, or use --kernel")]
+    HostKernelUnreadable(PathBuf),
+    #[error("apt offers no guest kernel here, and there is no /boot/vmlinuz-{0}; use --kernel")]
+    NoHostKernel(String),
+    #[error("apt has no package {0}; `apt-cache search linux-image` lists the kernels it has")]
+    NoSuchPackage(String),
+    #[error("the package {0} holds no kernel; name a linux-image package")]
+    NotAKernelPackage(String),
+    #[error("cannot download {0}; check that `apt-get update` works, or use --kernel")]
+    Download(String, #[source] apt::Error),
+    #[error("{0} is not in the cache, and a lab has no network; fetch it outside the lab first")]
+    Offline(String),
+    #[error(transparent)]
+    Cache(#[from] cache::Error),
+}
+
+/// A Linux kernel for x86-64.
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    image: PathBuf,
+    format: Format,
+    release: String,
+    modules: Option<PathBuf>,
+}
+
+impl Kernel {
+    /// Debian's cloud kernel, downloaded on first use; or the host's own, where apt has none.
+    pub fn find_default(cache: &Cache) -> Result<Self, Error> {
+        match package::default_name(cache)? {
+            Some(name) => Self::from_package(cache, &name),
+            None => Self::from_host(cache),
+        }
+    }
+
+    /// The kernel of an apt package or metapackage, such as `linux-image-cloud-amd64`.
+    ///
+    /// It is downloaded and unpacked once, and then kept whatever apt offers later.
+    pub fn from_package(cache: &Cache, name: &str) -> Result<Self, Error> {
+        let kernel = Self::from_file(cache, &package::image(cache, name)?)?;
+        kernel.elf(cache)?;
+        Ok(kernel)
+    }
+
+    /// The bzImage or ELF file at `path`.
+    ///
+    /// Its modules are looked for in `../lib/modules` from its folder, in the cache and in
+    /// `/lib/modules`. Their absence matters only to [`initramfs::build`](crate::initramfs::build).
+    pub fn from_file(cache: &Cache, path: &Path) -> Result<Self, Error> {
+        let unreadable = |error| Error::Read(path.into(), error);
+        let image = path.canonicalize().map_err(unreadable)?;
+        let Image { format, release } = match unpacked_release(cache, &image) {
+            Some(release) => Image {
+                format: Format::Elf,
+                release,
+            },
+            None => Image::identify(&image).map_err(|error| match error {
+                ImageError::Io(error) => unreadable(error),
+                error => Error::Image(path.into(), error),
+            })?,
+        };
+        let beside = image.ancestors().nth(2).map(Path::to_owned);
+        let modules = (beside.into_iter())
+            .chain(cache.entries(package::PACKAGES))
+            .chain(["/".into()])
+            .flat_map(|root| ["lib/modules", "usr/lib/modules"].map(|lib| root.join(lib)))
+            .map(|folder| folder.join(&release))
+            .find(|folder| folder.is_dir());
+        Ok(Self {
+            image,
+            format,
+            release,
+            modules,
+        })
+    }
+
+    fn from_host(cache: &Cache) -> Result<Self, Error> {
+        const RELEASE: &str = "/proc/sys/kernel/osrelease";
+        let release = fs::read_to_string(RELEASE).unwrap_or_default();
+        let release = release.trim();
+        let places = [
+            format!("/boot/vmlinuz-{release}"),
+            format!("/usr/lib/modules/{release}/vmlinuz"),
+            format!("/lib/modules/{release}/vmlinuz"),
+        ];
+        let image = (places.iter().map(Path::new))
+            .find(|image| image.exists())
+            .ok_or_else(|| Error::NoHostKernel(release.into()))?;
+        Self::from_file(cache, image).map_err(|error| match error {
+            Error::Read(path, why) if why.kind() == io::ErrorKind::PermissionDenied => {
+                Error::HostKernelUnreadable(path)
+            }
+            error => error,
+        })
+    }
+
+    /// What `uname -r` says in it.
+    pub fn release(&self) -> &str {
+        &self.release
+    }
+
+    /// The file as it came. A bzImage decompresses itself, and picks its own address (KASLR).
+    pub fn image(&self) -> &Path {
+        &self.image
+    }
+
+    /// The folder of its modules, if one was found.
+    pub fn modules(&self) -> Option<&Path> {
+        self.modules.as_deref()
+    }
+
+    /// The kernel as an ELF file, which boots much faster under emulation but has no KASLR.
+    pub fn elf(&self, cache: &Cache) -> Result<PathBuf, Error> {
+        let Format::BzImage { payload } = &self.format else {
+            return Ok(self.image.clone());
+        };
+        let stamp = cache::stamp(&self.image).map_err(|e| Error::Read(self.image.clone(), e))?;
+        let key = format!("{}-{}", self.release, cache::key(&[&stamp]));
+        let entry = cache.find_or_build(UNPACKED, &key, |folder| {
+            let _progress = Progress::start(format!("unpacking Linux {}", self.release));
+            let elf = image::unpack(&self.image, payload)
+                .map_err(|error| Error::Image(self.image.clone(), error))?;
+            fs::write(folder.join("vmlinux"), elf)
+                .and_then(|()| fs::write(folder.join("release"), &self.release))
+                .map_err(|error| Error::from(cache::Error::at(folder)(error)))
+        })?;
+        Ok(entry.join("vmlinux"))
+    }
+
+    /// The form that QEMU boots fastest. It can enter an ELF kernel only through PVH.
+    pub(crate) fn for_qemu(&self, cache: &Cache) -> Result<PathBuf, Error> {
+        let elf = self.elf(cache)?;
+        Ok(match image::has_pvh_entry(&elf) {
+            true => elf,
+            false => self.image.clone(),
+        })
+    }
+}
+
+/// The release of a kernel that [`Kernel::elf`] unpacked, which saves searching it.
+fn unpacked_release(cache: &Cache, image: &Path) -> Option<String> {
+    let ours = image.starts_with(cache.path().join(UNPACKED.name)) && image.ends_with("vmlinux");
+    ours.then(|| fs::read_to_string(image.with_file_name("release")).ok())?
+}

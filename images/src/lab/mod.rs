@@ -1,0 +1,242 @@
+//! The lab: an emulated machine whose kernel offers real KVM and, in one flavour, a PMU.
+
+mod build;
+mod console;
+mod qemu;
+
+use std::ffi::OsString;
+use std::marker::PhantomData;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fmt, io};
+
+use crate::layout::{self, Layout, Share};
+use crate::session::{self, Handle, Outcome, Plan, Session, Symlink, User};
+use crate::{Cache, Kernel, initramfs, kernel};
+pub use build::Error as BuildError;
+pub use qemu::Error as QemuError;
+use qemu::{Machine, Qemu};
+
+const FLAVOUR_VAR: &str = "TALLYVM_LAB";
+/// Holds the link that puts `tallyvm` on the lab's `PATH`.
+const BIN: &str = "/run/lab/bin";
+
+/// Why a lab did not start, or did not last.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Error {
+    #[error("the plain lab has one CPU, because its QEMU is unsafe with more; add --pmu")]
+    PlainHasOneCpu,
+    #[error("a lab has 1 to {MAX_CPUS} CPUs, not {0}")]
+    Cpus(u32),
+    #[error("a lab needs at least {} MiB of memory; raise --memory", MIN_MEMORY >> 20)]
+    Memory,
+    #[error("cannot find the current folder; change to one that exists")]
+    CurrentFolder(#[source] io::Error),
+    #[error("cannot find the running tallyvm binary; mount /proc")]
+    OwnPath(#[source] io::Error),
+    #[error("the lab stopped before the command ended{0}")]
+    Vanished(String),
+    #[error(transparent)]
+    Build(#[from] BuildError),
+    #[error(transparent)]
+    Initramfs(#[from] initramfs::Error),
+    #[error(transparent)]
+    Kernel(#[from] kernel::Error),
+    #[error(transparent)]
+    Layout(#[from] layout::Error),
+    #[error(transparent)]
+    Qemu(#[from] QemuError),
+    #[error(transparent)]
+    Session(#[from] session::Error),
+}
+
+const MAX_CPUS: u32 = 64;
+const MIN_MEMORY: u64 = 256 << 20;
+
+/// The kind of host that a lab stands for. It displays as `plain` or `pmu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flavour {
+    /// KVM and no PMU, on the distribution's QEMU.
+    Plain,
+    /// KVM and an AMD core PMU, on a QEMU built with our model.
+    Pmu,
+}
+
+impl Flavour {
+    /// The lab that this process runs in, if any.
+    pub fn current() -> Option<Self> {
+        let name = env::var(FLAVOUR_VAR).ok()?;
+        [Self::Plain, Self::Pmu]
+            .into_iter()
+            .find(|flavour| flavour.to_string() == name)
+    }
+
+    /// Whether this flavour's QEMU is there, so that a lab boots with nothing to install or compile.
+    pub fn is_built(self, cache: &Cache) -> bool {
+        match self {
+            Self::Plain => qemu::installed().is_ok(),
+            Self::Pmu => build::find(cache).is_some(),
+        }
+    }
+}
+
+impl fmt::Display for Flavour {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Plain => "plain",
+            Self::Pmu => "pmu",
+        })
+    }
+}
+
+/// The lab to boot.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// With or without a PMU.
+    pub flavour: Flavour,
+    /// The number of CPUs. The plain flavour has only one.
+    pub cpus: u32,
+    /// Memory, in bytes.
+    pub memory: u64,
+    /// The lab's own kernel, if not the default one.
+    pub kernel: Option<PathBuf>,
+    /// Folders to share beside the current one.
+    pub shares: Vec<Share>,
+    /// Whether to copy the lab's console to stderr.
+    pub verbose: bool,
+    /// How long the lab may live, from the start of its boot.
+    pub timeout: Option<Duration>,
+}
+
+impl Config {
+    /// The defaults: 4 GiB, and two CPUs with a PMU or one without.
+    pub fn new(flavour: Flavour) -> Self {
+        Self {
+            flavour,
+            cpus: if flavour == Flavour::Pmu { 2 } else { 1 },
+            memory: 4 << 30,
+            kernel: None,
+            shares: Vec::new(),
+            verbose: false,
+            timeout: None,
+        }
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        match self.cpus {
+            2.. if self.flavour == Flavour::Plain => Err(Error::PlainHasOneCpu),
+            cpus if !(1..=MAX_CPUS).contains(&cpus) => Err(Error::Cpus(cpus)),
+            _ if self.memory < MIN_MEMORY => Err(Error::Memory),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A booting lab. Its processes die when it is dropped, or when the thread that booted it ends.
+pub struct Lab {
+    session: Session,
+    qemu: Qemu,
+    flavour: Flavour,
+    layout: Layout,
+    tallyvm: PathBuf,
+    /// The parent-death signal follows the spawning thread, so a lab must stay on it.
+    _not_send: PhantomData<*const ()>,
+}
+
+impl Lab {
+    /// Builds whatever is missing, also for a default `tallyvm run` inside, and starts the machine.
+    pub fn boot(cache: &Cache, config: &Config) -> Result<Self, Error> {
+        config.check()?;
+        let tallyvm = crate::own_path().map_err(Error::OwnPath)?;
+        let layout = layout(
+            config,
+            &[cache.path(), tallyvm.parent().unwrap_or(&tallyvm)],
+        )?;
+        let own_kernel = (config.kernel.as_deref())
+            .map(|path| Kernel::from_file(cache, path))
+            .transpose()?;
+        let program = match config.flavour {
+            Flavour::Plain => qemu::installed()?,
+            Flavour::Pmu => build::find_or_build(cache)?,
+        };
+
+        // The lab has no network, and unpacks things slowly.
+        let guest_kernel = Kernel::find_default(cache)?;
+        guest_kernel.elf(cache)?;
+        initramfs::build(cache, &guest_kernel)?;
+
+        let kernel = own_kernel.unwrap_or(guest_kernel);
+        let (qemu, port) = Qemu::spawn(&Machine {
+            program: &program,
+            config,
+            kernel: &kernel.for_qemu(cache)?,
+            initramfs: &initramfs::build_for_lab(cache, &kernel)?,
+            exports: &layout.exports,
+        })?;
+        let mut session = Session::new(port)?;
+        if let Some(timeout) = config.timeout {
+            session.set_timeout(timeout);
+        }
+        Ok(Self {
+            session,
+            qemu,
+            flavour: config.flavour,
+            layout,
+            tallyvm,
+            _not_send: PhantomData,
+        })
+    }
+
+    /// The plan that runs `command` as root, with this very binary on the `PATH` as `tallyvm`.
+    ///
+    /// `TALLYVM_LAB` names the flavour, and `XDG_RUNTIME_DIR` is an empty `/run/user/0`.
+    pub fn plan(&self, command: Vec<OsString>) -> Plan {
+        let mut plan = Plan::new(command, &self.layout);
+        plan.user = User::default();
+        plan.hostname = "lab".into();
+        plan.symlinks.push(Symlink {
+            path: Path::new(BIN).join("tallyvm"),
+            target: self.tallyvm.clone(),
+        });
+        let mut path = OsString::from(format!("{BIN}:"));
+        path.push(plan.var("PATH").unwrap_or("/usr/bin:/bin".as_ref()));
+        path.push(":/usr/sbin:/sbin");
+        plan.set_var("PATH", path);
+        plan.set_var("XDG_RUNTIME_DIR", "/run/user/0");
+        plan.set_var(FLAVOUR_VAR, self.flavour.to_string());
+        plan
+    }
+
+    /// A handle with which other threads reach sockets in the lab, or end it.
+    pub fn handle(&self) -> Handle {
+        self.session.handle()
+    }
+
+    /// Runs `plan`, then ends the lab. A lab that dies is an error, which shows its last words.
+    pub fn run(self, plan: Plan) -> Result<Outcome, Error> {
+        match self.session.run(plan, || true)? {
+            Outcome::Vanished => Err(Error::Vanished(self.qemu.post_mortem())),
+            outcome => Ok(outcome),
+        }
+    }
+}
+
+/// The lab's file systems, in which the `needed` folders are visible wherever the host keeps them.
+fn layout(config: &Config, needed: &[&Path]) -> Result<Layout, Error> {
+    let cwd = env::current_dir().map_err(Error::CurrentFolder)?;
+    let mut shares = config.shares.clone();
+    for &folder in needed {
+        let covered = folder.starts_with("/run") || folder.starts_with("/dev");
+        let shared = folder.starts_with(&cwd) && cwd.parent().is_some()
+            || shares.iter().any(|share| share.host == folder);
+        if covered && !shared {
+            shares.push(Share {
+                host: folder.into(),
+                guest: None,
+                writable: false,
+            });
+        }
+    }
+    Ok(Layout::new(&cwd, &shares)?)
+}

@@ -1,0 +1,173 @@
+//! The emulated machine: QEMU's command line, its process and its file servers.
+
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::{env, io};
+
+use nix::sys::signal::Signal;
+use tallyvm_share::Server;
+
+use super::console::Console;
+use super::{Config, Flavour};
+use crate::layout::Export;
+use crate::session::PORT_NAME;
+use crate::{init, sys, tool};
+
+pub(super) const PROGRAM: &str = "qemu-system-x86_64";
+/// Where a QEMU that we built finds the distribution's firmware.
+pub(super) const FIRMWARE: [&str; 2] = ["/usr/share/qemu", "/usr/share/seabios"];
+const SKID_VAR: &str = "TALLYVM_LAB_SKID";
+
+/// QEMU emulates no XSAVEC, without which KVM gives its guests wrong XSAVE sizes. So the CPU has
+/// no XSAVE, and nothing that depends on it.
+const CPU: &str = "EPYC,+svm,+npt,+vgif,-xsave,-xsaveopt,-xsavec,-xgetbv1,-avx,-avx2,-fma,-f16c";
+
+/// An emulated CPU does not speculate, and the watchdog would hold one of the counters.
+const KERNEL_ARGS: &str = "console=ttyS0 mitigations=off nmi_watchdog=0 init_on_alloc=0";
+
+/// Why QEMU did not start.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Error {
+    #[error("the lab needs {PROGRAM}; install it with `sudo apt install qemu-system-x86`")]
+    NotInstalled,
+    #[error("cannot start {0}")]
+    Spawn(PathBuf, #[source] io::Error),
+    #[error("{SKID_VAR} must be a number of instructions, not {0:?}")]
+    Skid(String),
+    #[error(transparent)]
+    Share(#[from] tallyvm_share::Error),
+}
+
+/// The distribution's QEMU.
+pub(super) fn installed() -> Result<PathBuf, Error> {
+    tool::find(PROGRAM).ok_or(Error::NotInstalled)
+}
+
+pub(super) struct Machine<'a> {
+    pub(super) program: &'a Path,
+    pub(super) config: &'a Config,
+    pub(super) kernel: &'a Path,
+    pub(super) initramfs: &'a Path,
+    pub(super) exports: &'a [Export],
+}
+
+impl Machine<'_> {
+    /// The command line for all but the virtio devices.
+    fn command(&self) -> Result<Command, Error> {
+        let config = self.config;
+        let memory = format!("{}M", config.memory >> 20);
+        let quiet = if config.verbose { "" } else { " quiet" };
+        let mut command = Command::new(self.program);
+        command
+            .args(["-nodefaults", "-no-user-config", "-no-reboot"])
+            .args(["-display", "none", "-nic", "none"])
+            .args(["-serial", "file:/dev/stdout"])
+            .args(["-accel", "tcg,thread=multi"])
+            .args([
+                "-machine",
+                "q35,memory-backend=ram,sata=off,smbus=off,i8042=off",
+            ])
+            .args(["-cpu", &self.cpu()?, "-smp", &config.cpus.to_string()])
+            // The file servers map the lab's memory.
+            .args(["-m", &memory, "-object"])
+            .arg(format!(
+                "memory-backend-memfd,id=ram,size={memory},share=on"
+            ))
+            .args(["-kernel".as_ref(), self.kernel])
+            .args(["-initrd".as_ref(), self.initramfs])
+            .arg("-append")
+            .arg(format!("{} {KERNEL_ARGS}{quiet}", init::KERNEL_ARGS));
+        if config.flavour == Flavour::Pmu {
+            command.args(FIRMWARE.iter().flat_map(|folder| ["-L", folder]));
+        }
+        Ok(command)
+    }
+
+    fn cpu(&self) -> Result<String, Error> {
+        if self.config.flavour == Flavour::Plain {
+            return Ok(CPU.into());
+        }
+        let skid = match env::var(SKID_VAR) {
+            Ok(text) => {
+                let skid: u32 = text.parse().map_err(|_| Error::Skid(text))?;
+                format!(",x-pmu-skid={skid}")
+            }
+            Err(_) => String::new(),
+        };
+        Ok(format!("{CPU},+perfctr-core{skid}"))
+    }
+}
+
+pub(super) struct Qemu {
+    process: Process,
+    console: Console,
+    _servers: Vec<Server>,
+}
+
+impl Qemu {
+    /// Starts the machine, and returns the host's end of the session's port too.
+    pub(super) fn spawn(machine: &Machine) -> Result<(Self, UnixStream), Error> {
+        let broken = |error| Error::Spawn(machine.program.into(), error);
+        let mut command = machine.command()?;
+
+        let (port, guests_end) = UnixStream::pair().map_err(broken)?;
+        let serial_port = format!("virtserialport,name={PORT_NAME}");
+        command.args(["-device", "virtio-serial-pci,max_ports=2"]);
+        add_device(&mut command, &serial_port, guests_end);
+
+        let mut servers = Vec::new();
+        for export in machine.exports {
+            let (server, socket) = Server::spawn(&tallyvm_share::Export {
+                path: export.path.clone(),
+                writable: export.writable,
+            })?;
+            let device = format!("vhost-user-fs-pci,tag={},queue-size=1024", export.tag);
+            add_device(&mut command, &device, socket);
+            servers.push(server);
+        }
+
+        let (output, writer) = io::pipe().map_err(broken)?;
+        command.stdin(Stdio::null());
+        command
+            .stdout(writer.try_clone().map_err(broken)?)
+            .stderr(writer);
+        // Out of the foreground group: Ctrl-C is for the command.
+        command.process_group(0);
+        sys::die_with_thread(&mut command, Signal::SIGKILL);
+        log::debug!("running {command:?}");
+        let qemu = Self {
+            process: Process(command.spawn().map_err(broken)?),
+            console: Console::watch(output, machine.config.verbose),
+            _servers: servers,
+        };
+        Ok((qemu, port))
+    }
+
+    /// The end of a sentence about a lab that has stopped: what its console last said.
+    pub(super) fn post_mortem(self) -> String {
+        drop(self.process);
+        match &self.console.last_lines()[..] {
+            [] => String::new(),
+            lines => format!("; its console ends:\n  {}", lines.join("\n  ")),
+        }
+    }
+}
+
+/// Adds a device whose back end is at the other end of `socket`.
+fn add_device(command: &mut Command, device: &str, socket: UnixStream) {
+    let fd = sys::pass_fd(command, socket.into());
+    command.args(["-chardev", &format!("socket,id=fd{fd},fd={fd}")]);
+    command.args(["-device", &format!("{device},chardev=fd{fd}")]);
+}
+
+struct Process(Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}

@@ -1,0 +1,98 @@
+//! `tallyvm lab`: runs a command on an emulated KVM host.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::bail;
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use tallyvm_images::lab::{Config, Flavour, Lab};
+use tallyvm_images::session::Outcome;
+use tallyvm_images::{Cache, Share};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Give the lab a PMU; the first use builds QEMU, which takes some minutes
+    #[arg(long)]
+    pmu: bool,
+
+    /// Number of CPUs [default: 2 with --pmu, else 1]
+    #[arg(long, value_name = "N")]
+    cpus: Option<u32>,
+
+    /// Memory, such as 512M or 8G [default: 4G]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    memory: Option<u64>,
+
+    /// End the lab after this long, such as 90s or 5m, and exit with 124
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    timeout: Option<Duration>,
+
+    /// The lab's own kernel, as a bzImage or ELF file
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+
+    /// Share another folder with the lab
+    #[arg(long, value_name = "HOST[:GUEST][,ro]")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(|text| Share::parse(&text)))]
+    share: Vec<Share>,
+
+    /// Show the lab's console
+    #[arg(long)]
+    verbose: bool,
+
+    /// What to run, as root [default: your shell]
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    if args.verbose {
+        log::set_max_level(log::LevelFilter::Debug);
+    }
+    let defaults = Config::new(if args.pmu {
+        Flavour::Pmu
+    } else {
+        Flavour::Plain
+    });
+    let config = Config {
+        cpus: args.cpus.unwrap_or(defaults.cpus),
+        memory: args.memory.unwrap_or(defaults.memory),
+        kernel: args.kernel,
+        shares: args.share,
+        verbose: args.verbose,
+        timeout: args.timeout,
+        ..defaults
+    };
+    let lab = Lab::boot(&Cache::open()?, &config)?;
+    let plan = lab.plan(args.command);
+    let outcome = lab.run(plan)?;
+    match &outcome {
+        Outcome::SetupFailed(reason) => bail!("in the lab: {reason}"),
+        Outcome::CannotRun { message, .. } => log::error!("{message}"),
+        Outcome::TimedOut => log::error!("the lab timed out"),
+        _ => {}
+    }
+    Ok(outcome.exit_code().into())
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    let units = [("M", 1 << 20), ("G", 1 << 30)];
+    scaled(text, &units).ok_or("write a size as in 512M or 8G")
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let seconds = scaled(text, &[("s", 1), ("m", 60), ("h", 3600), ("", 1)]);
+    (seconds.map(Duration::from_secs)).ok_or("write a time as in 90s or 5m")
+}
+
+fn scaled(text: &str, units: &[(&str, u64)]) -> Option<u64> {
+    let read = |&(unit, scale)| {
+        text.strip_suffix(unit)?
+            .parse::<u64>()
+            .ok()?
+            .checked_mul(scale)
+    };
+    units.iter().find_map(read)
+}
