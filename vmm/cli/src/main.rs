@@ -1,3 +1,60 @@
-//! The tallyvm command.
+//! The `tallyvm` command. The same executable is also the guest's init and the file server.
 
-fn main() {}
+mod lab;
+mod logger;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// How `run` and `lab` report a failure of their own, as `env` and `timeout` do.
+const OWN_FAILURE: u8 = 125;
+
+/// A virtual machine monitor whose guests get working performance counters
+#[derive(Parser)]
+#[command(name = "tallyvm", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a command on an emulated KVM host
+    Lab(lab::Args),
+}
+
+fn main() -> ExitCode {
+    if tallyvm_images::init::is_guest_init() {
+        tallyvm_images::init::main()
+    }
+    if tallyvm_share::is_server() {
+        tallyvm_share::main()
+    }
+    logger::install();
+
+    // These two pass a command's exit status on, so the usual 1 and 2 are not theirs to use.
+    let wraps_a_command = std::env::args_os()
+        .nth(1)
+        .is_some_and(|word| word == "run" || word == "lab");
+    let failure = |usual| ExitCode::from(if wraps_a_command { OWN_FAILURE } else { usual });
+
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => match error.to_string().strip_prefix("error: ") {
+            Some(message) => {
+                log::error!("{}", message.trim_end());
+                return failure(2);
+            }
+            // Help, or the version.
+            None => error.exit(),
+        },
+    };
+    let result = match cli.command {
+        Command::Lab(args) => lab::run(args),
+    };
+    result.unwrap_or_else(|error| {
+        log::error!("{error:#}");
+        failure(1)
+    })
+}
