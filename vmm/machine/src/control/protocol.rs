@@ -1,0 +1,134 @@
+//! What goes over a control connection: one request, then one response.
+//!
+//! A message is two little-endian `u32`s, the protocol's version and the body's size, and then
+//! the body as JSON. Readers skip fields that they do not know and refuse requests that they do
+//! not know, so adding either needs no new version.
+
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Error;
+use crate::VpmuStatus;
+
+pub(super) const VERSION: u32 = 1;
+pub(super) const MAX_BODY: usize = 256 << 10;
+
+/// What a client asks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "kebab-case")]
+pub enum Request {
+    /// Answered by [`Response::Status`].
+    Status,
+    /// Answered by [`Response::Done`], perhaps before the VM has ended.
+    Stop,
+}
+
+/// What a VM answers. Its text is as trustworthy as the user who runs that VM.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(tag = "response", rename_all = "kebab-case")]
+pub enum Response {
+    /// The VM's state.
+    Status(Status),
+    /// The request was accepted.
+    Done,
+    /// The request was not.
+    Refused {
+        /// Why not.
+        reason: String,
+    },
+}
+
+/// A VM's account of itself.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Status {
+    /// The number of vCPUs.
+    pub cpus: u8,
+    /// Guest memory, in bytes.
+    pub memory: u64,
+    /// Whole seconds since the VM was asked for.
+    pub uptime: u64,
+    /// False while its kernel is fetched or its lab boots.
+    pub started: bool,
+    /// Whether it runs in a lab of its own, on an emulated CPU.
+    pub emulated: bool,
+    /// Absent if the guest has no PMU, or has not started.
+    pub vpmu: Option<VpmuStatus>,
+}
+
+/// Sends a request over a fresh connection and waits for the response, for `patience` in all.
+pub fn exchange(
+    stream: &UnixStream,
+    request: &Request,
+    patience: Duration,
+) -> Result<Response, Error> {
+    let mut stream = Timed::new(stream, patience);
+    send(&mut stream, request)?;
+    receive(&mut stream)
+}
+
+pub(super) fn send(to: &mut impl Write, message: &impl Serialize) -> Result<(), Error> {
+    let body = serde_json::to_vec(message)?;
+    if body.len() > MAX_BODY {
+        return Err(Error::TooLarge(body.len()));
+    }
+    let header = [VERSION, body.len() as u32].map(u32::to_le_bytes);
+    Ok(to.write_all(&[header.as_flattened(), &body].concat())?)
+}
+
+pub(super) fn receive<T: DeserializeOwned>(from: &mut impl Read) -> Result<T, Error> {
+    let mut header = [[0; 4]; 2];
+    from.read_exact(header.as_flattened_mut())?;
+    let [version, size] = header.map(u32::from_le_bytes);
+    let size = size as usize;
+    if version != VERSION {
+        return Err(Error::Version(version));
+    }
+    if size > MAX_BODY {
+        return Err(Error::TooLarge(size));
+    }
+    let mut body = vec![0; size];
+    from.read_exact(&mut body)?;
+    Ok(serde_json::from_slice(&body)?)
+}
+
+/// A stream with one deadline for all its I/O. A timeout per call would never expire on a peer
+/// that sends a byte at a time.
+pub(super) struct Timed<'a> {
+    stream: &'a UnixStream,
+    deadline: Instant,
+}
+
+impl<'a> Timed<'a> {
+    pub(super) fn new(stream: &'a UnixStream, patience: Duration) -> Self {
+        let deadline = Instant::now() + patience;
+        Self { stream, deadline }
+    }
+
+    fn time_left(&self) -> io::Result<Duration> {
+        Some(self.deadline.saturating_duration_since(Instant::now()))
+            .filter(|left| !left.is_zero())
+            .ok_or(io::ErrorKind::TimedOut.into())
+    }
+}
+
+impl Read for Timed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.stream.set_read_timeout(Some(self.time_left()?))?;
+        self.stream.read(buffer)
+    }
+}
+
+impl Write for Timed<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.stream.set_write_timeout(Some(self.time_left()?))?;
+        self.stream.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

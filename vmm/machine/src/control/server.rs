@@ -1,0 +1,102 @@
+//! Answers requests on a VM's control socket.
+
+use std::os::fd::AsRawFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use nix::sys::socket::{Shutdown, getsockopt, shutdown, sockopt::PeerCredentials};
+use nix::unistd::geteuid;
+
+use super::protocol::{Timed, receive, send};
+use super::{Claim, Error, Request, Response};
+
+/// Each client has a thread, so that a slow one delays nobody. Further ones are hung up on.
+const MAX_CLIENTS: usize = 32;
+/// How long a client may take over sending its request, and again over reading the response.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Whatever stands behind a control socket.
+pub trait Service: Send + Sync {
+    /// Answers a request from the VM's owner or from root. Calls may overlap.
+    fn handle(&self, request: Request) -> Response;
+}
+
+/// A control socket being served. Dropping it frees the VM's name.
+pub struct Server {
+    listener: Arc<UnixListener>,
+    acceptor: Option<JoinHandle<()>>,
+    claim: Claim,
+}
+
+impl Server {
+    /// Listens under the claimed name, on a thread of its own.
+    pub fn start(claim: Claim, service: Arc<dyn Service>) -> Result<Self, Error> {
+        let listener = Arc::new(claim.listen()?);
+        let acceptor = thread::Builder::new().name("control".into()).spawn({
+            let listener = Arc::clone(&listener);
+            move || accept_clients(&listener, &service)
+        })?;
+        Ok(Self {
+            listener,
+            acceptor: Some(acceptor),
+            claim,
+        })
+    }
+
+    /// The claim that it serves under.
+    pub fn claim(&self) -> &Claim {
+        &self.claim
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // This makes `accept` fail with EINVAL.
+        if shutdown(self.listener.as_raw_fd(), Shutdown::Both).is_ok()
+            && let Some(acceptor) = self.acceptor.take()
+        {
+            let _ = acceptor.join();
+        }
+    }
+}
+
+fn accept_clients(listener: &UnixListener, service: &Arc<dyn Service>) {
+    let mut clients: Vec<JoinHandle<()>> = Vec::new();
+    for stream in listener.incoming() {
+        let stream = match stream {
+            Ok(stream) => stream,
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => return,
+            Err(_) => {
+                // Out of descriptors or memory, which may pass.
+                thread::sleep(Duration::from_millis(100));
+                continue;
+            }
+        };
+        clients.retain(|client| !client.is_finished());
+        if clients.len() == MAX_CLIENTS || !is_owner_or_root(&stream) {
+            continue;
+        }
+        let service = Arc::clone(service);
+        clients.extend(thread::Builder::new().spawn(move || answer(&stream, &*service)));
+    }
+}
+
+/// The folder's mode keeps others out already; this holds even if the socket is moved out of it.
+fn is_owner_or_root(stream: &UnixStream) -> bool {
+    getsockopt(stream, PeerCredentials)
+        .is_ok_and(|peer| peer.uid() == 0 || peer.uid() == geteuid().as_raw())
+}
+
+fn answer(stream: &UnixStream, service: &dyn Service) {
+    let response = match receive(&mut Timed::new(stream, PATIENCE)) {
+        Ok(request) => service.handle(request),
+        Err(Error::Io(_) | Error::Timeout) => return,
+        Err(_) => Response::Refused {
+            reason: "the VM does not know this request; use the tallyvm that started it".into(),
+        },
+    };
+    // A client that has left is not our concern.
+    let _ = send(&mut Timed::new(stream, PATIENCE), &response);
+}
