@@ -91,13 +91,16 @@ fn programs() -> Result<Vec<(PathBuf, Vec<u8>)>, Error> {
     let read = |path: &Path| Program::read(path).map_err(|e| Error::Program(path.into(), e));
     let own = read(OWN_BINARY.as_ref())?;
     let mut files = vec![(init::PATH.into(), own.contents)];
-    for library in sys::loaded_libraries() {
-        // There is no ld.so.cache in the guest: the kernel's arguments point the loader at /lib.
-        let path = match library.file_name() {
-            Some(name) if Some(&library) != own.loader.as_ref() => Path::new("/lib").join(name),
+    let libraries = sys::loaded_libraries();
+    // The guest has no ld.so.cache, but a loader always searches the folder of its own libc.
+    let libc = libraries.iter().find(|path| path.ends_with("libc.so.6"));
+    for library in &libraries {
+        let is_loader = Some(library) == own.loader.as_ref();
+        let path = match (libc, library.file_name()) {
+            (Some(libc), Some(name)) if !is_loader => libc.with_file_name(name),
             _ => library.clone(),
         };
-        files.push((path, read(&library)?.contents));
+        files.push((path, read(library)?.contents));
     }
     Ok(files)
 }

@@ -22,8 +22,8 @@ use command::{Remote, Streams};
 /// The kernel arguments that init needs, and some that shorten the boot.
 ///
 /// The caller adds `console=`, and `quiet` unless someone is reading that console.
-pub const KERNEL_ARGS: &str = "LD_LIBRARY_PATH=/lib panic=-1 no_timer_check tsc=reliable \
-    cryptomgr.notests rcupdate.rcu_expedited=1 noreplace-smp audit=0";
+pub const KERNEL_ARGS: &str = "panic=-1 no_timer_check tsc=reliable cryptomgr.notests \
+    initcall_blacklist=jent_mod_init rcupdate.rcu_expedited=1 noreplace-smp audit=0";
 
 pub(crate) const PATH: &str = "/init";
 /// The initramfs folder whose files are loaded as modules, in the order of their names.

@@ -1,7 +1,7 @@
 //! The guest's modules, file systems and kernel settings.
 
-use std::fs::{self, DirBuilder, File};
-use std::os::unix::fs::{DirBuilderExt, chown, chroot, symlink};
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown, chroot, symlink};
 use std::path::Path;
 use std::{env, io};
 
@@ -107,6 +107,10 @@ fn mount_kernel_folders(plan: &Plan) -> Result<(), Error> {
         ("stderr", "/2"),
     ] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}")).step("fill /dev")?;
+    }
+    // As udev would have it, for a user in the kvm group.
+    for device in ["/dev/kvm", "/dev/fuse"] {
+        let _ = fs::set_permissions(device, Permissions::from_mode(0o666));
     }
     // A kernel may be built without these. perf reads tracepoints through the user's group.
     let readable = format!("gid={},mode=755", plan.user.gid);

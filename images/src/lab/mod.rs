@@ -229,7 +229,7 @@ fn layout(config: &Config, needed: &[&Path]) -> Result<Layout, Error> {
     for &folder in needed {
         let covered = folder.starts_with("/run") || folder.starts_with("/dev");
         let shared = folder.starts_with(&cwd) && cwd.parent().is_some()
-            || shares.iter().any(|share| share.host == folder);
+            || (shares.iter()).any(|share| share.guest.as_ref().unwrap_or(&share.host) == folder);
         if covered && !shared {
             shares.push(Share {
                 host: folder.into(),
