@@ -1,1 +1,27 @@
-//! A virtual PMU as a pure state machine.
+//! A virtual PMU as a pure state machine: no I/O, no clock of its own, no KVM.
+//!
+//! A VMM makes one [`Vpmu`] per vCPU and drives it from that vCPU's thread. It
+//! traps the registers in [`Layout::msr_ranges`], passes each access on, and
+//! calls [`Vpmu::before_entry`] before it runs the guest again. Counts come
+//! from a [`Source`], and interrupts leave through an [`InterruptSink`].
+
+mod bank;
+mod cpuid;
+mod estimate;
+mod event;
+mod interrupt;
+mod layout;
+mod loss;
+mod model;
+mod mux;
+mod source;
+mod vpmu;
+
+pub use cpuid::{Cpuid, Identity, Leaf};
+pub use event::{Architectural, Event, EventKind, Rings, Vendor};
+pub use interrupt::{Delivery, InterruptSink, MAX_INTERRUPTS_PER_SECOND};
+pub use layout::Layout;
+pub use loss::{Loss, LossKind};
+pub use model::Fault;
+pub use source::{Health, Meter, NO_ALARM, Reading, Refusal, Source};
+pub use vpmu::Vpmu;

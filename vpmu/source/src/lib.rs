@@ -1,1 +1,12 @@
-//! Where a virtual PMU's counts come from.
+//! Where a virtual PMU's counts come from: the host's counters, or its clock.
+//!
+//! A source belongs to the thread that runs its vCPU. When an alarm is due it sends that
+//! thread a signal of the VMM's choosing, which makes `KVM_RUN` return.
+
+mod clock;
+mod hardware;
+mod timer;
+
+pub use clock::{Activity, Clock};
+pub use hardware::{Error, Hardware, HostPmu, host_vendor};
+pub use timer::WakeTimer;

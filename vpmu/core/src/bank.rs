@@ -1,0 +1,166 @@
+//! The virtual counters: each is a stored value plus the progress of its event's stream.
+
+use crate::event::{Architectural, Event, EventKind, Rings};
+use crate::layout::{CounterId, Layout};
+use crate::mux::Multiplexer;
+
+/// Both vendors' counters are this many bits wide.
+pub(crate) const COUNTER_WIDTH: u32 = 48;
+pub(crate) const COUNTER_MASK: u64 = (1 << COUNTER_WIDTH) - 1;
+
+/// What a running counter has been told to do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Program {
+    pub(crate) event: Event,
+    pub(crate) interrupts: bool,
+}
+
+struct Counter {
+    id: CounterId,
+    program: Option<Program>,
+    value: u64,
+    /// The stream's total when `value` was taken.
+    origin: u64,
+}
+
+/// Overflows, as masks of [`CounterId::bit`].
+#[derive(Default)]
+struct Overflows {
+    status: u64,
+    /// Those that want an interrupt and have not had one.
+    unsignalled: u64,
+}
+
+impl Counter {
+    fn add(&mut self, events: u64, overflows: &mut Overflows) {
+        if events > COUNTER_MASK - self.value {
+            overflows.status |= self.id.bit();
+            if self.program.is_some_and(|program| program.interrupts) {
+                overflows.unsignalled |= self.id.bit();
+            }
+        }
+        self.value = self.value.wrapping_add(events) & COUNTER_MASK;
+    }
+}
+
+pub(crate) struct Bank {
+    counters: Vec<Counter>,
+    overflows: Overflows,
+}
+
+impl Bank {
+    pub(crate) fn new(layout: &Layout) -> Self {
+        let stopped = |id| Counter {
+            id,
+            program: None,
+            value: 0,
+            origin: 0,
+        };
+        Self {
+            counters: layout.counter_ids().map(stopped).collect(),
+            overflows: Overflows::default(),
+        }
+    }
+
+    pub(crate) fn value(&self, id: CounterId) -> Option<u64> {
+        let counter = self.counters.iter().find(|counter| counter.id == id)?;
+        Some(counter.value)
+    }
+
+    pub(crate) fn set_value(&mut self, id: CounterId, value: u64) {
+        if let Some(counter) = self.counters.iter_mut().find(|counter| counter.id == id) {
+            counter.value = value & COUNTER_MASK;
+        }
+    }
+
+    pub(crate) fn status(&self) -> u64 {
+        self.overflows.status
+    }
+
+    pub(crate) fn set_status(&mut self, bits: u64) {
+        self.overflows.status |= bits;
+    }
+
+    /// An overflow that the guest has dealt with must not interrupt it later: Linux
+    /// would find no cause, and report an unknown NMI.
+    pub(crate) fn clear_status(&mut self, bits: u64) {
+        self.overflows.status &= !bits;
+        self.overflows.unsignalled &= !bits;
+    }
+
+    pub(crate) fn wants_interrupt(&self) -> bool {
+        self.overflows.unsignalled != 0
+    }
+
+    pub(crate) fn mark_signalled(&mut self) {
+        self.overflows.unsignalled = 0;
+    }
+
+    fn events(&self) -> impl Iterator<Item = Event> + Clone {
+        let programs = self.counters.iter().filter_map(|counter| counter.program);
+        programs.map(|program| program.event)
+    }
+
+    /// Brings the running counters up to date.
+    pub(crate) fn advance(&mut self, mux: &mut Multiplexer) {
+        mux.read_active();
+        for counter in &mut self.counters {
+            if let Some(program) = counter.program {
+                let total = mux.total(program.event);
+                counter.add(total.wrapping_sub(counter.origin), &mut self.overflows);
+                counter.origin = total;
+            }
+        }
+    }
+
+    /// Starts and stops counters. Call [`Self::advance`] first.
+    pub(crate) fn program(
+        &mut self,
+        mux: &mut Multiplexer,
+        program_of: impl Fn(CounterId) -> Option<Program>,
+    ) {
+        for counter in &mut self.counters {
+            counter.program = program_of(counter.id);
+        }
+        mux.activate(self.events());
+        for counter in &mut self.counters {
+            if let Some(program) = counter.program {
+                counter.origin = mux.total(program.event);
+            }
+        }
+    }
+
+    pub(crate) fn counts_instructions(&self) -> bool {
+        self.events().any(is_instructions)
+    }
+
+    /// Counts an instruction that the hardware did not see.
+    pub(crate) fn retire(&mut self, mux: &Multiplexer, ring: Rings) {
+        // Without a meter the count is missing, and a few stray credits would hide that.
+        let counts = |Program { event, .. }| {
+            is_instructions(event) && event.rings.contains(ring) && mux.is_metered(event)
+        };
+        for counter in &mut self.counters {
+            if counter.program.is_some_and(counts) {
+                counter.add(1, &mut self.overflows);
+            }
+        }
+    }
+
+    /// How many more of this event will make a counter interrupt.
+    pub(crate) fn distance_to_interrupt(&self, event: Event) -> Option<u64> {
+        let interrupting = Some(Program {
+            event,
+            interrupts: true,
+        });
+        self.counters
+            .iter()
+            .filter(|counter| counter.program == interrupting)
+            .map(|counter| COUNTER_MASK - counter.value + 1)
+            .min()
+    }
+}
+
+fn is_instructions(event: Event) -> bool {
+    event.kind == EventKind::Architectural(Architectural::Instructions)
+}

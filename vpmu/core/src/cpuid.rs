@@ -1,0 +1,175 @@
+//! What CPUID must say for a guest's stock driver to bind to the virtual PMU, or to none.
+
+use crate::bank::COUNTER_WIDTH;
+use crate::event::Vendor;
+use crate::layout::Layout;
+use crate::model::intel;
+
+const VENDOR: u32 = 0;
+const FEATURES: u32 = 1;
+const STRUCTURED_FEATURES: u32 = 7;
+const INTEL_PERFMON: u32 = 0xa;
+const INTEL_PT: u32 = 0x14;
+const INTEL_ARCH_LBR: u32 = 0x1c;
+const INTEL_PERFMON_EXTENDED: u32 = 0x23;
+const KVM_FEATURES: u32 = 0x4000_0001;
+const EXTENDED_VENDOR: u32 = 0x8000_0000;
+const EXTENDED_FEATURES: u32 = 0x8000_0001;
+const AMD_IBS: u32 = 0x8000_001b;
+const AMD_PERFMON: u32 = 0x8000_0022;
+
+// Leaf 1.
+const ECX_DTES64: u32 = 1 << 2;
+const ECX_DS_CPL: u32 = 1 << 4;
+const ECX_PDCM: u32 = 1 << 15;
+const EDX_DS: u32 = 1 << 21;
+// Leaf 7. Bus-lock detection goes because it is switched on through DEBUGCTL.
+const EBX_PT: u32 = 1 << 25;
+const ECX_BUS_LOCK_DETECT: u32 = 1 << 24;
+const EDX_HYBRID: u32 = 1 << 15;
+const EDX_ARCH_LBR: u32 = 1 << 19;
+// Leaf 0x8000_0001.
+const ECX_IBS: u32 = 1 << 10;
+const ECX_PERFCTR_CORE: u32 = 1 << 23;
+const ECX_PERFCTR_NB: u32 = 1 << 24;
+const ECX_PERFCTR_LLC: u32 = 1 << 28;
+// Leaf 0x8000_0022.
+const EAX_PERFMON_V2: u32 = 1;
+/// KVM's PV_UNHALT, PV_SEND_IPI and PV_SCHED_YIELD: the features that make hypercalls.
+const KVM_HYPERCALL_FEATURES: u32 = 1 << 7 | 1 << 11 | 1 << 13;
+
+/// One CPUID leaf.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the registers are named by the architecture")]
+pub struct Leaf {
+    /// The value of EAX that selects it.
+    pub function: u32,
+    /// The value of ECX that selects it, if ECX matters.
+    pub index: Option<u32>,
+    pub eax: u32,
+    pub ebx: u32,
+    pub ecx: u32,
+    pub edx: u32,
+}
+
+/// A CPU that the guest can be told it runs on, in place of the host's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Identity {
+    /// For Intel, a model that no kernel knows, so that it expects architectural events only.
+    /// For AMD, whose events depend on the family, Zen 2.
+    Generic(Vendor),
+    /// Intel family 6, model 0x55.
+    Skylake,
+    /// Intel family 6, model 0x8f.
+    SapphireRapids,
+}
+
+impl Identity {
+    /// Who makes it.
+    pub fn vendor(self) -> Vendor {
+        match self {
+            Self::Generic(vendor) => vendor,
+            Self::Skylake | Self::SapphireRapids => Vendor::Intel,
+        }
+    }
+
+    fn signature(self) -> u32 {
+        match self {
+            Self::Generic(Vendor::Intel) => 0x000f_06e0,
+            Self::Generic(Vendor::Amd) => 0x0083_0f10,
+            Self::Skylake => 0x0005_0654,
+            Self::SapphireRapids => 0x0008_06f8,
+        }
+    }
+}
+
+/// A vCPU's CPUID table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cpuid(pub Vec<Leaf>);
+
+impl Cpuid {
+    /// The leaf, or its first subleaf; added as zeros if it is missing.
+    pub fn leaf(&mut self, function: u32) -> &mut Leaf {
+        let is_first = |leaf: &Leaf| leaf.function == function && leaf.index.unwrap_or(0) == 0;
+        let place = self.0.iter().position(is_first).unwrap_or_else(|| {
+            self.0.push(Leaf {
+                function,
+                ..Leaf::default()
+            });
+            self.0.len() - 1
+        });
+        &mut self.0[place]
+    }
+
+    /// Removes every kind of performance monitoring.
+    pub fn hide_pmu(&mut self) {
+        const LEAVES: [u32; 6] = [
+            INTEL_PERFMON,
+            INTEL_PT,
+            INTEL_ARCH_LBR,
+            INTEL_PERFMON_EXTENDED,
+            AMD_IBS,
+            AMD_PERFMON,
+        ];
+        self.0.retain(|leaf| !LEAVES.contains(&leaf.function));
+        let features = self.leaf(FEATURES);
+        features.ecx &= !(ECX_DTES64 | ECX_DS_CPL | ECX_PDCM);
+        features.edx &= !EDX_DS;
+        let structured = self.leaf(STRUCTURED_FEATURES);
+        structured.ebx &= !EBX_PT;
+        structured.edx &= !(EDX_HYBRID | EDX_ARCH_LBR);
+        self.leaf(EXTENDED_FEATURES).ecx &=
+            !(ECX_IBS | ECX_PERFCTR_CORE | ECX_PERFCTR_NB | ECX_PERFCTR_LLC);
+    }
+
+    /// Describes the virtual PMU, and no other.
+    pub fn advertise(&mut self, layout: &Layout) {
+        self.hide_pmu();
+        let general = u32::from(layout.general);
+        match layout.vendor {
+            Vendor::Intel => {
+                const VERSION: u32 = 2;
+                let events = intel::EVENTS.len() as u32;
+                self.extend_to(VENDOR, INTEL_PERFMON);
+                self.leaf(FEATURES).ecx |= ECX_PDCM;
+                self.leaf(STRUCTURED_FEATURES).ecx &= !ECX_BUS_LOCK_DETECT;
+                let perfmon = self.leaf(INTEL_PERFMON);
+                perfmon.eax = VERSION | general << 8 | COUNTER_WIDTH << 16 | events << 24;
+                perfmon.ebx = layout.hidden_events;
+                perfmon.edx = u32::from(layout.fixed) | COUNTER_WIDTH << 5;
+            }
+            Vendor::Amd => {
+                self.extend_to(EXTENDED_VENDOR, AMD_PERFMON);
+                self.leaf(EXTENDED_FEATURES).ecx |= ECX_PERFCTR_CORE;
+                let perfmon = self.leaf(AMD_PERFMON);
+                perfmon.eax = EAX_PERFMON_V2;
+                perfmon.ebx = general;
+            }
+        }
+    }
+
+    /// Changes the vendor, family and model. The features stay the host's.
+    pub fn impersonate(&mut self, identity: Identity) {
+        let (name, extended_signature) = match identity.vendor() {
+            Vendor::Intel => ([*b"Genu", *b"ineI", *b"ntel"], 0),
+            Vendor::Amd => ([*b"Auth", *b"enti", *b"cAMD"], identity.signature()),
+        };
+        let name = name.map(u32::from_le_bytes);
+        if self.leaf(VENDOR).ebx != name[0] {
+            // The guest would make hypercalls with the other vendor's instruction. KVM
+            // mends that by writing to the guest's text, which is read-only.
+            self.leaf(KVM_FEATURES).eax &= !KVM_HYPERCALL_FEATURES;
+        }
+        for function in [VENDOR, EXTENDED_VENDOR] {
+            let leaf = self.leaf(function);
+            [leaf.ebx, leaf.edx, leaf.ecx] = name;
+        }
+        self.leaf(FEATURES).eax = identity.signature();
+        self.leaf(EXTENDED_FEATURES).eax = extended_signature;
+    }
+
+    fn extend_to(&mut self, range: u32, function: u32) {
+        let last = &mut self.leaf(range).eax;
+        *last = function.max(*last);
+    }
+}

@@ -1,0 +1,88 @@
+//! Decides when an overflow may interrupt the guest.
+
+use std::time::{Duration, Instant};
+
+/// The most overflow interrupts that one vCPU gets, averaged over time.
+pub const MAX_INTERRUPTS_PER_SECOND: u32 = 20_000;
+
+/// How far ahead of the cap a burst may run. Sampling by frequency starts with one.
+const BURST: Duration = Duration::from_millis(50);
+/// A guest that has not restarted its PMU by now is not in its handler any more.
+const SERVICE_LIMIT: Duration = Duration::from_millis(100);
+/// The most handler time that one interrupt is charged for.
+const LONGEST_HANDLER: Duration = Duration::from_millis(4);
+
+/// The local APIC's performance counter entry, LVTPC.
+pub trait InterruptSink {
+    /// A failure of the host.
+    type Error;
+
+    /// Interrupts the vCPU in the way that the entry asks for.
+    fn raise(&mut self) -> Result<Delivery, Self::Error>;
+}
+
+/// What became of an interrupt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    /// It is on its way to the guest.
+    Delivered,
+    /// The entry is masked, so the interrupt is gone, as on hardware.
+    Masked,
+}
+
+pub(crate) enum Verdict {
+    Raise,
+    /// The handler of the last interrupt is still at work, and may deal with this overflow too.
+    InService {
+        until: Instant,
+    },
+    Capped {
+        until: Instant,
+    },
+}
+
+/// Keeps one interrupt in service at a time, and the rate under its cap.
+///
+/// Hardware masks LVTPC until the handler is done. KVM's APIC gives us no safe way to do
+/// that, so we wait instead for the write with which the handler restarts the PMU.
+#[derive(Default)]
+pub(crate) struct Pacer {
+    in_service_since: Option<Instant>,
+    /// The time by which all interrupts so far are paid for.
+    paid_up: Option<Instant>,
+}
+
+impl Pacer {
+    pub(crate) fn verdict(&self, now: Instant) -> Verdict {
+        let service_ends = self.in_service_since.map(|since| since + SERVICE_LIMIT);
+        if let Some(until) = service_ends.filter(|&until| until > now) {
+            return Verdict::InService { until };
+        }
+        match self.paid_up.filter(|&paid_up| paid_up > now + BURST) {
+            Some(paid_up) => Verdict::Capped {
+                until: paid_up - BURST,
+            },
+            None => Verdict::Raise,
+        }
+    }
+
+    /// Masked interrupts are charged too: they cost the host as much.
+    pub(crate) fn raised(&mut self, now: Instant, delivery: Delivery) {
+        let start = self.paid_up.map_or(now, |paid_up| paid_up.max(now));
+        self.paid_up = Some(start + interval());
+        self.in_service_since = (delivery == Delivery::Delivered).then_some(now);
+    }
+
+    /// Charges a slow handler half as much again as it took. Where exits are dear, the
+    /// fixed cap alone would let the guest do nothing but take interrupts.
+    pub(crate) fn serviced(&mut self, now: Instant) {
+        if let (Some(since), Some(paid_up)) = (self.in_service_since.take(), &mut self.paid_up) {
+            let handler = now.saturating_duration_since(since).min(LONGEST_HANDLER);
+            *paid_up += (handler * 3 / 2).saturating_sub(interval());
+        }
+    }
+}
+
+fn interval() -> Duration {
+    Duration::from_secs(1) / MAX_INTERRUPTS_PER_SECOND
+}

@@ -1,0 +1,100 @@
+//! The shape of a virtual PMU: whose it is, and which counters and events it has.
+
+use std::ops::RangeInclusive;
+
+use crate::event::{Architectural, EventKind, Vendor};
+use crate::model::{amd, intel};
+use crate::source::Source;
+
+/// A counter, by its bit in the global control and status registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CounterId {
+    General(u8),
+    Fixed(u8),
+}
+
+impl CounterId {
+    pub(crate) fn bit(self) -> u64 {
+        match self {
+            Self::General(index) => 1 << index,
+            Self::Fixed(index) => 1 << (32 + index),
+        }
+    }
+}
+
+/// The shape of a virtual PMU, which is the same on all of a VM's vCPUs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub(crate) vendor: Vendor,
+    pub(crate) general: u8,
+    pub(crate) fixed: u8,
+    /// CPUID.0AH:EBX: a set bit hides one of Intel's architectural events.
+    pub(crate) hidden_events: u32,
+}
+
+impl Layout {
+    /// How many general counters a model can have. Linux wants two of Intel's at least.
+    pub fn general_range(vendor: Vendor) -> RangeInclusive<u8> {
+        match vendor {
+            Vendor::Intel => 2..=intel::MAX_GENERAL,
+            Vendor::Amd => 1..=amd::MAX_GENERAL,
+        }
+    }
+
+    /// A PMU that hides what `source` cannot count, as far as the vendor's CPUID allows.
+    /// `general` is clamped to [`Self::general_range`].
+    pub fn new(vendor: Vendor, general: u8, source: &dyn Source) -> Self {
+        let range = Self::general_range(vendor);
+        let supports = |event| source.supports(EventKind::Architectural(event));
+        let (fixed, hidden_events) = match vendor {
+            Vendor::Amd => (0, 0),
+            // Fixed counters can only be left off the end, and the last is ref-cycles.
+            Vendor::Intel => (
+                2 + u8::from(supports(Architectural::RefCycles)),
+                (0..)
+                    .zip(intel::EVENTS)
+                    .filter(|&(_, (event, _))| !supports(event))
+                    .fold(0, |hidden, (bit, _)| hidden | 1 << bit),
+            ),
+        };
+        Self {
+            vendor,
+            general: general.clamp(*range.start(), *range.end()),
+            fixed,
+            hidden_events,
+        }
+    }
+
+    /// Whose PMU this is.
+    pub fn vendor(&self) -> Vendor {
+        self.vendor
+    }
+
+    /// The number of general counters.
+    pub fn general(&self) -> u8 {
+        self.general
+    }
+
+    /// The number of fixed counters.
+    pub fn fixed(&self) -> u8 {
+        self.fixed
+    }
+
+    /// The registers that the VMM must trap, both for reads and for writes.
+    pub fn msr_ranges(&self) -> &'static [RangeInclusive<u32>] {
+        match self.vendor {
+            Vendor::Intel => intel::MSR_RANGES,
+            Vendor::Amd => amd::MSR_RANGES,
+        }
+    }
+
+    pub(crate) fn counter_ids(&self) -> impl Iterator<Item = CounterId> {
+        let general = (0..self.general).map(CounterId::General);
+        general.chain((0..self.fixed).map(CounterId::Fixed))
+    }
+
+    /// One bit for each counter, as in the global registers.
+    pub(crate) fn counter_bits(&self) -> u64 {
+        self.counter_ids().fold(0, |bits, id| bits | id.bit())
+    }
+}

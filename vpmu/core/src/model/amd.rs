@@ -1,0 +1,123 @@
+//! AMD's core performance counters, with PerfMonV2's global registers (APM volume 2, 13.2).
+//!
+//! Unlike Intel's, these registers drop reserved bits instead of faulting.
+
+use std::ops::RangeInclusive;
+
+use super::select::EventSelect;
+use super::{Fault, Model, index_from};
+use crate::bank::{Bank, Program};
+use crate::event::{Architectural, Vendor};
+use crate::layout::{CounterId, Layout};
+
+pub(crate) const MAX_GENERAL: u8 = 6;
+const LEGACY_COUNTERS: u8 = 4;
+
+const GLOBAL_STATUS: u32 = 0xc000_0300;
+const GLOBAL_CTL: u32 = 0xc000_0301;
+const GLOBAL_STATUS_CLR: u32 = 0xc000_0302;
+const GLOBAL_STATUS_SET: u32 = 0xc000_0303;
+const LEGACY_SELECT0: u32 = 0xc001_0000;
+const LEGACY_COUNTER0: u32 = 0xc001_0004;
+/// Each counter's select, then its value.
+const CORE_PAIRS: u32 = 0xc001_0200;
+
+pub(crate) const MSR_RANGES: &[RangeInclusive<u32>] = &[
+    GLOBAL_STATUS..=GLOBAL_STATUS_SET,
+    LEGACY_SELECT0..=LEGACY_COUNTER0 + 3,
+    CORE_PAIRS..=CORE_PAIRS + 11,
+];
+
+/// The events that every AMD family encodes alike and that Intel has too.
+const EVENTS: [(Architectural, u64); 4] = [
+    (Architectural::Cycles, 0x76),
+    (Architectural::Instructions, 0xc0),
+    (Architectural::Branches, 0xc2),
+    (Architectural::BranchMisses, 0xc3),
+];
+
+enum Register {
+    Select(u8),
+    Counter(u8),
+    GlobalControl,
+    GlobalStatus,
+    StatusClear,
+    StatusSet,
+}
+
+pub(super) struct Amd {
+    layout: Layout,
+    selects: [EventSelect; MAX_GENERAL as usize],
+    global_control: u64,
+}
+
+impl Amd {
+    pub(super) fn new(layout: Layout) -> Self {
+        Self {
+            layout,
+            selects: Default::default(),
+            // At reset all are enabled, for software that does not know PerfMonV2.
+            global_control: layout.counter_bits(),
+        }
+    }
+
+    fn decode(&self, msr: u32) -> Result<Register, Fault> {
+        let legacy = |base| index_from(base, self.layout.general.min(LEGACY_COUNTERS), msr);
+        Ok(match msr {
+            GLOBAL_STATUS => Register::GlobalStatus,
+            GLOBAL_CTL => Register::GlobalControl,
+            GLOBAL_STATUS_CLR => Register::StatusClear,
+            GLOBAL_STATUS_SET => Register::StatusSet,
+            _ if let Some(index) = legacy(LEGACY_SELECT0) => Register::Select(index),
+            _ if let Some(index) = legacy(LEGACY_COUNTER0) => Register::Counter(index),
+            _ => match index_from(CORE_PAIRS, 2 * self.layout.general, msr).ok_or(Fault)? {
+                place if place % 2 == 0 => Register::Select(place / 2),
+                place => Register::Counter(place / 2),
+            },
+        })
+    }
+}
+
+impl Model for Amd {
+    fn read(&self, bank: &Bank, msr: u32) -> Result<u64, Fault> {
+        Ok(match self.decode(msr)? {
+            Register::Select(index) => self.selects[usize::from(index)].0,
+            Register::Counter(index) => bank.value(CounterId::General(index)).ok_or(Fault)?,
+            Register::GlobalControl => self.global_control,
+            Register::GlobalStatus => bank.status(),
+            Register::StatusClear | Register::StatusSet => 0,
+        })
+    }
+
+    fn write(&mut self, bank: &mut Bank, msr: u32, value: u64) -> Result<(), Fault> {
+        let counters = value & self.layout.counter_bits();
+        match self.decode(msr)? {
+            Register::Select(index) => {
+                self.selects[usize::from(index)].0 = value & EventSelect::AMD_VALID;
+            }
+            Register::Counter(index) => bank.set_value(CounterId::General(index), value),
+            Register::GlobalControl => self.global_control = counters,
+            Register::GlobalStatus => {}
+            Register::StatusClear => bank.clear_status(counters),
+            Register::StatusSet => bank.set_status(counters),
+        }
+        Ok(())
+    }
+
+    fn rdpmc_counter(&self, index: u32) -> Option<CounterId> {
+        u8::try_from(index).ok().map(CounterId::General)
+    }
+
+    fn program(&self, id: CounterId) -> Option<Program> {
+        match id {
+            CounterId::General(index) if self.global_control & id.bit() != 0 => {
+                self.selects[usize::from(index)].program(Vendor::Amd, &EVENTS)
+            }
+            _ => None,
+        }
+    }
+
+    fn is_frozen(&self) -> bool {
+        self.global_control == 0
+    }
+}

@@ -1,0 +1,219 @@
+//! Intel's architectural performance monitoring, version 2 (SDM volume 3B).
+
+use std::ops::RangeInclusive;
+
+use super::select::EventSelect;
+use super::{Fault, Model, index_from};
+use crate::bank::{Bank, COUNTER_MASK, Program};
+use crate::event::{Architectural, Event, EventKind, Rings, Vendor};
+use crate::layout::{CounterId, Layout};
+
+pub(crate) const MAX_GENERAL: u8 = 8;
+
+const PMC0: u32 = 0xc1;
+const PERFEVTSEL0: u32 = 0x186;
+const DEBUGCTL: u32 = 0x1d9;
+const FIXED_CTR0: u32 = 0x309;
+const PERF_CAPABILITIES: u32 = 0x345;
+const FIXED_CTR_CTRL: u32 = 0x38d;
+const GLOBAL_STATUS: u32 = 0x38e;
+const GLOBAL_CTRL: u32 = 0x38f;
+const GLOBAL_OVF_CTRL: u32 = 0x390;
+const A_PMC0: u32 = 0x4c1;
+
+pub(crate) const MSR_RANGES: &[RangeInclusive<u32>] = &[
+    PMC0..=PMC0 + 7,
+    PERFEVTSEL0..=PERFEVTSEL0 + 7,
+    DEBUGCTL..=DEBUGCTL,
+    FIXED_CTR0..=FIXED_CTR0 + 3,
+    PERF_CAPABILITIES..=PERF_CAPABILITIES,
+    FIXED_CTR_CTRL..=GLOBAL_OVF_CTRL,
+    A_PMC0..=A_PMC0 + 7,
+];
+
+/// In the order of their bits in CPUID.0AH:EBX.
+pub(crate) const EVENTS: [(Architectural, u64); 7] = [
+    (Architectural::Cycles, 0x003c),
+    (Architectural::Instructions, 0x00c0),
+    (Architectural::BusCycles, 0x013c),
+    (Architectural::CacheReferences, 0x4f2e),
+    (Architectural::CacheMisses, 0x412e),
+    (Architectural::Branches, 0x00c4),
+    (Architectural::BranchMisses, 0x00c5),
+];
+
+const FIXED_EVENTS: [Architectural; 3] = [
+    Architectural::Instructions,
+    Architectural::Cycles,
+    Architectural::RefCycles,
+];
+
+/// IA32_PERF_CAPABILITIES: whole counters can be written, through IA32_A_PMCx.
+const FULL_WIDTH_WRITES: u64 = 1 << 13;
+/// IA32_PERF_GLOBAL_OVF_CTRL: the DS buffer and "condition changed" bits, which we never set.
+const OTHER_STATUS: u64 = 0b11 << 62;
+const RDPMC_FIXED: u32 = 1 << 30;
+
+/// IA32_FIXED_CTR_CTRL: four bits for each fixed counter.
+#[derive(Clone, Copy, Default)]
+struct FixedControl(u64);
+
+impl FixedControl {
+    const KERNEL: u64 = 1;
+    const USER: u64 = 1 << 1;
+    const INTERRUPT: u64 = 1 << 3;
+
+    fn valid_bits(counters: u8) -> u64 {
+        let field = Self::KERNEL | Self::USER | Self::INTERRUPT;
+        (0..counters).fold(0, |bits, index| bits | field << (4 * index))
+    }
+
+    fn program(self, index: u8) -> Option<Program> {
+        let has = |bit: u64| self.0 & bit << (4 * index) != 0;
+        let mut rings = Rings::empty();
+        rings.set(Rings::KERNEL, has(Self::KERNEL));
+        rings.set(Rings::USER, has(Self::USER));
+        let kind = EventKind::Architectural(FIXED_EVENTS[usize::from(index)]);
+        (!rings.is_empty()).then_some(Program {
+            event: Event { kind, rings },
+            interrupts: has(Self::INTERRUPT),
+        })
+    }
+}
+
+bitflags::bitflags! {
+    /// IA32_DEBUGCTL. All but FREEZE_ON_PMI are only stored: kernels set them unasked.
+    #[derive(Clone, Copy, Default)]
+    struct DebugControl: u64 {
+        const LAST_BRANCH = 1;
+        const BLOCK_STEP = 1 << 1;
+        const FREEZE_LBRS_ON_PMI = 1 << 11;
+        const FREEZE_ON_PMI = 1 << 12;
+        const FREEZE_IN_SMM = 1 << 14;
+    }
+}
+
+enum Register {
+    Select(u8),
+    /// IA32_PMCx, which takes 32 bits and extends their sign.
+    NarrowCounter(CounterId),
+    Counter(CounterId),
+    FixedControl,
+    GlobalControl,
+    GlobalStatus,
+    StatusClear,
+    DebugControl,
+    Capabilities,
+}
+
+pub(super) struct Intel {
+    layout: Layout,
+    selects: [EventSelect; MAX_GENERAL as usize],
+    fixed_control: FixedControl,
+    global_control: u64,
+    debug_control: DebugControl,
+}
+
+impl Intel {
+    pub(super) fn new(layout: Layout) -> Self {
+        Self {
+            layout,
+            selects: Default::default(),
+            fixed_control: FixedControl::default(),
+            // At reset the general counters are enabled, for software that knows version 1 only.
+            global_control: (1 << layout.general) - 1,
+            debug_control: DebugControl::default(),
+        }
+    }
+
+    fn decode(&self, msr: u32) -> Result<Register, Fault> {
+        let general = |base| index_from(base, self.layout.general, msr);
+        let fixed = index_from(FIXED_CTR0, self.layout.fixed, msr);
+        Ok(match msr {
+            DEBUGCTL => Register::DebugControl,
+            PERF_CAPABILITIES => Register::Capabilities,
+            FIXED_CTR_CTRL => Register::FixedControl,
+            GLOBAL_STATUS => Register::GlobalStatus,
+            GLOBAL_CTRL => Register::GlobalControl,
+            GLOBAL_OVF_CTRL => Register::StatusClear,
+            _ if let Some(index) = general(PERFEVTSEL0) => Register::Select(index),
+            _ if let Some(index) = general(PMC0) => {
+                Register::NarrowCounter(CounterId::General(index))
+            }
+            _ if let Some(index) = general(A_PMC0) => Register::Counter(CounterId::General(index)),
+            _ if let Some(index) = fixed => Register::Counter(CounterId::Fixed(index)),
+            _ => return Err(Fault),
+        })
+    }
+}
+
+impl Model for Intel {
+    fn read(&self, bank: &Bank, msr: u32) -> Result<u64, Fault> {
+        Ok(match self.decode(msr)? {
+            Register::Select(index) => self.selects[usize::from(index)].0,
+            Register::NarrowCounter(id) | Register::Counter(id) => bank.value(id).ok_or(Fault)?,
+            Register::FixedControl => self.fixed_control.0,
+            Register::GlobalControl => self.global_control,
+            Register::GlobalStatus => bank.status(),
+            Register::StatusClear => 0,
+            Register::DebugControl => self.debug_control.bits(),
+            Register::Capabilities => FULL_WIDTH_WRITES,
+        })
+    }
+
+    fn write(&mut self, bank: &mut Bank, msr: u32, value: u64) -> Result<(), Fault> {
+        let within = |valid: u64| {
+            if value & !valid == 0 {
+                Ok(value)
+            } else {
+                Err(Fault)
+            }
+        };
+        match self.decode(msr)? {
+            Register::Select(index) => {
+                self.selects[usize::from(index)].0 = within(EventSelect::INTEL_VALID)?;
+            }
+            Register::NarrowCounter(id) => bank.set_value(id, i64::from(value as i32) as u64),
+            Register::Counter(id) => bank.set_value(id, within(COUNTER_MASK)?),
+            Register::FixedControl => {
+                self.fixed_control.0 = within(FixedControl::valid_bits(self.layout.fixed))?;
+            }
+            Register::GlobalControl => self.global_control = within(self.layout.counter_bits())?,
+            Register::StatusClear => {
+                bank.clear_status(within(self.layout.counter_bits() | OTHER_STATUS)?);
+            }
+            Register::DebugControl => {
+                self.debug_control = DebugControl::from_bits(value).ok_or(Fault)?;
+            }
+            Register::GlobalStatus | Register::Capabilities => return Err(Fault),
+        }
+        Ok(())
+    }
+
+    fn rdpmc_counter(&self, index: u32) -> Option<CounterId> {
+        match index.checked_sub(RDPMC_FIXED) {
+            Some(fixed) => u8::try_from(fixed).ok().map(CounterId::Fixed),
+            None => u8::try_from(index).ok().map(CounterId::General),
+        }
+    }
+
+    fn program(&self, id: CounterId) -> Option<Program> {
+        match id {
+            _ if self.global_control & id.bit() == 0 => None,
+            CounterId::General(index) => {
+                self.selects[usize::from(index)].program(Vendor::Intel, &EVENTS)
+            }
+            CounterId::Fixed(index) => self.fixed_control.program(index),
+        }
+    }
+
+    fn is_frozen(&self) -> bool {
+        self.global_control == 0
+    }
+
+    fn interrupting(&mut self) {
+        if self.debug_control.contains(DebugControl::FREEZE_ON_PMI) {
+            self.global_control = 0;
+        }
+    }
+}

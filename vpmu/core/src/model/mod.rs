@@ -1,0 +1,44 @@
+//! The vendors' registers, over the vendor-neutral bank of counters.
+
+pub(crate) mod amd;
+pub(crate) mod intel;
+mod select;
+
+use crate::bank::{Bank, Program};
+use crate::event::Vendor;
+use crate::layout::{CounterId, Layout};
+
+/// The access raises #GP in the guest, and changes nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault;
+
+pub(crate) trait Model {
+    fn read(&self, bank: &Bank, msr: u32) -> Result<u64, Fault>;
+
+    fn write(&mut self, bank: &mut Bank, msr: u32, value: u64) -> Result<(), Fault>;
+
+    /// The counter that RDPMC means by this index, were the PMU to have it.
+    fn rdpmc_counter(&self, index: u32) -> Option<CounterId>;
+
+    /// What the counter does under the present registers; `None` if it is stopped.
+    fn program(&self, id: CounterId) -> Option<Program>;
+
+    /// Whether the global control register stops every counter.
+    fn is_frozen(&self) -> bool;
+
+    /// The PMU is raising its interrupt.
+    fn interrupting(&mut self) {}
+}
+
+pub(crate) fn new(layout: Layout) -> Box<dyn Model> {
+    match layout.vendor {
+        Vendor::Intel => Box::new(intel::Intel::new(layout)),
+        Vendor::Amd => Box::new(amd::Amd::new(layout)),
+    }
+}
+
+/// The place of `msr` among the `count` registers from `base` on.
+fn index_from(base: u32, count: u8, msr: u32) -> Option<u8> {
+    let index = u8::try_from(msr.checked_sub(base)?).ok()?;
+    (index < count).then_some(index)
+}

@@ -1,0 +1,284 @@
+//! The source for hosts without a PMU: cycles from the vCPU's run time, and no other event.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::rc::{Rc, Weak};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+use nix::time::ClockId;
+use vpmu_core::{
+    Architectural, Event, EventKind, Health, Meter, NO_ALARM, Reading, Refusal, Rings, Source,
+};
+
+use crate::timer::{ThreadTimer, WakeTimer, thread_time};
+
+/// How much run time passes between looks at the guest's ring, while a counter cares.
+const RING_SAMPLE_INTERVAL: Duration = Duration::from_millis(1);
+
+/// What a vCPU was doing when a signal brought it out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// Running, in this ring.
+    Running(Rings),
+    /// Waiting for an interrupt.
+    Halted,
+}
+
+/// Run time, split by the ring that the guest was last seen in.
+#[derive(Clone, Copy, Default)]
+struct RunTime {
+    user: Duration,
+    kernel: Duration,
+}
+
+impl RunTime {
+    fn within(self, rings: Rings) -> Duration {
+        match rings {
+            Rings::USER => self.user,
+            Rings::KERNEL => self.kernel,
+            _ => self.user + self.kernel,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Frequency {
+    khz: u32,
+}
+
+impl Frequency {
+    fn cycles(self, time: Duration) -> u64 {
+        (time.as_nanos() * u128::from(self.khz) / 1_000_000) as u64
+    }
+
+    fn time(self, cycles: u64) -> Duration {
+        let nanos = (u128::from(cycles) * 1_000_000).div_ceil(self.khz.into());
+        Duration::from_nanos(u64::try_from(nanos).unwrap_or(u64::MAX))
+    }
+}
+
+/// The value of `RunTime::within(rings)` at which a meter wants the vCPU out.
+struct Alarm {
+    rings: Rings,
+    at: Cell<Duration>,
+}
+
+struct State {
+    run_time: RunTime,
+    alarms: Vec<Weak<Alarm>>,
+    ring: Rings,
+    ring_seen_at: Duration,
+    halted: bool,
+    entered_at: Option<Duration>,
+    wall_timer: WakeTimer,
+    /// Only as fine as the host's tick, but it lets a halted vCPU sleep.
+    cpu_timer: ThreadTimer,
+}
+
+/// Counts the time that the vCPU's thread spends in `KVM_RUN`, as cycles of the TSC.
+///
+/// A halted vCPU sleeps, so that time is left out, provided that the VMM turns KVM's halt
+/// polling off. Clones share one clock: the VMM keeps one, and the vPMU gets another.
+#[derive(Clone)]
+pub struct Clock {
+    frequency: Frequency,
+    state: Rc<RefCell<State>>,
+}
+
+impl Clock {
+    /// A clock for the calling thread, whose alarms send it `signal`.
+    pub fn new(tsc_khz: u32, signal: Signal) -> io::Result<Self> {
+        let state = State {
+            run_time: RunTime::default(),
+            alarms: Vec::new(),
+            ring: Rings::KERNEL,
+            ring_seen_at: Duration::ZERO,
+            halted: false,
+            entered_at: None,
+            wall_timer: WakeTimer::new(signal)?,
+            cpu_timer: ThreadTimer::new(ClockId::CLOCK_THREAD_CPUTIME_ID, signal)?,
+        };
+        Ok(Self {
+            frequency: Frequency {
+                khz: tsc_khz.max(1),
+            },
+            state: Rc::new(RefCell::new(state)),
+        })
+    }
+
+    /// Call right before `KVM_RUN`. It costs nothing while no meter is open.
+    pub fn entering_guest(&self) -> io::Result<()> {
+        let state = &mut *self.state.borrow_mut();
+        state.alarms.retain(|alarm| alarm.strong_count() > 0);
+        let Some(delay) = state.time_to_next_exit() else {
+            return Ok(());
+        };
+        if state.halted {
+            state.cpu_timer.fire_after(delay)?;
+        } else {
+            let now = Instant::now();
+            state.wall_timer.wake_by(now + delay, now)?;
+        }
+        state.entered_at = Some(thread_time());
+        Ok(())
+    }
+
+    /// Call right after `KVM_RUN`. Returns whether the clock is in use.
+    pub fn left_guest(&self) -> bool {
+        let state = &mut *self.state.borrow_mut();
+        state.halted = false;
+        let Some(entered_at) = state.entered_at.take() else {
+            return false;
+        };
+        let ran = thread_time().saturating_sub(entered_at);
+        match state.ring {
+            Rings::USER => state.run_time.user += ran,
+            _ => state.run_time.kernel += ran,
+        }
+        true
+    }
+
+    /// Call when a signal ended the run. Other exits would bias the split towards the
+    /// kernel, since it is the kernel that causes them.
+    pub fn observe(&self, activity: Activity) {
+        let state = &mut *self.state.borrow_mut();
+        state.halted = activity == Activity::Halted;
+        state.ring_seen_at = state.run_time.within(Rings::all());
+        state.ring = match activity {
+            Activity::Running(ring) => ring,
+            Activity::Halted => Rings::KERNEL,
+        };
+    }
+}
+
+impl State {
+    fn time_to_next_exit(&self) -> Option<Duration> {
+        let next_look = self.ring_seen_at + RING_SAMPLE_INTERVAL;
+        let look = next_look.saturating_sub(self.run_time.within(Rings::all()));
+        let delays = self.alarms.iter().filter_map(Weak::upgrade).map(|alarm| {
+            let due = alarm
+                .at
+                .get()
+                .saturating_sub(self.run_time.within(alarm.rings));
+            match alarm.rings {
+                rings if rings.is_all() => due,
+                rings if rings == self.ring => due.min(look),
+                _ => look,
+            }
+        });
+        delays.min()
+    }
+}
+
+impl Source for Clock {
+    fn supports(&self, kind: EventKind) -> bool {
+        use Architectural::{Cycles, RefCycles};
+        matches!(kind, EventKind::Architectural(Cycles | RefCycles))
+    }
+
+    fn open(&mut self, event: Event) -> Result<Box<dyn Meter>, Refusal> {
+        if !self.supports(event.kind) {
+            return Err(Refusal::Unsupported);
+        }
+        let mut state = self.state.borrow_mut();
+        let origin = state.run_time.within(event.rings);
+        let alarm = Rc::new(Alarm {
+            rings: event.rings,
+            at: Cell::new(origin + self.frequency.time(NO_ALARM)),
+        });
+        state.alarms.push(Rc::downgrade(&alarm));
+        Ok(Box::new(ClockMeter {
+            clock: self.clone(),
+            origin,
+            alarm,
+        }))
+    }
+
+    fn run_time(&mut self) -> Duration {
+        self.state.borrow().run_time.within(Rings::all())
+    }
+}
+
+struct ClockMeter {
+    clock: Clock,
+    origin: Duration,
+    alarm: Rc<Alarm>,
+}
+
+impl ClockMeter {
+    fn now(&self) -> Duration {
+        self.clock.state.borrow().run_time.within(self.alarm.rings)
+    }
+}
+
+impl Meter for ClockMeter {
+    fn read(&mut self) -> Reading {
+        Reading {
+            count: self.clock.frequency.cycles(self.now() - self.origin),
+            health: Health::Counting,
+        }
+    }
+
+    fn set_alarm(&mut self, events: u64) {
+        self.alarm
+            .at
+            .set(self.now() + self.clock.frequency.time(events));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KHZ: u32 = 2_000_000;
+
+    fn clock() -> Clock {
+        // Ignored by default, so the alarms disturb nothing.
+        Clock::new(KHZ, Signal::SIGURG).unwrap()
+    }
+
+    fn open(clock: &mut Clock, event: Architectural, rings: Rings) -> Option<Box<dyn Meter>> {
+        let kind = EventKind::Architectural(event);
+        clock.open(Event { kind, rings }).ok()
+    }
+
+    fn spin(time: Duration) {
+        let end = thread_time() + time;
+        while thread_time() < end {}
+    }
+
+    fn run(clock: &Clock, guest: impl FnOnce()) {
+        clock.entering_guest().unwrap();
+        guest();
+        assert!(clock.left_guest());
+    }
+
+    #[test]
+    fn invents_no_event() {
+        for event in [Architectural::Instructions, Architectural::Branches] {
+            assert!(open(&mut clock(), event, Rings::all()).is_none());
+        }
+    }
+
+    #[test]
+    fn time_outside_the_guest_is_left_out() {
+        let mut clock = clock();
+        let mut meter = open(&mut clock, Architectural::Cycles, Rings::all()).unwrap();
+        spin(Duration::from_millis(2));
+        assert_eq!(meter.read().count, 0);
+        run(&clock, || spin(Duration::from_millis(2)));
+        assert!(meter.read().count >= 2 * u64::from(KHZ));
+    }
+
+    #[test]
+    fn time_goes_to_the_ring_last_seen() {
+        let mut clock = clock();
+        let mut user = open(&mut clock, Architectural::Cycles, Rings::USER).unwrap();
+        let mut kernel = open(&mut clock, Architectural::Cycles, Rings::KERNEL).unwrap();
+        clock.observe(Activity::Running(Rings::USER));
+        run(&clock, || spin(Duration::from_millis(1)));
+        assert!(user.read().count >= u64::from(KHZ));
+        assert_eq!(kernel.read().count, 0);
+    }
+}
