@@ -1,1 +1,22 @@
 //! A KVM virtual machine with a virtual PMU.
+//!
+//! Describe one in a [`Config`], build it with [`Machine::new`] and [`Machine::run`] it.
+//! Other threads watch and stop it through a [`Handle`].
+
+mod boot;
+mod config;
+pub mod control;
+mod cpuid;
+mod devices;
+mod error;
+pub mod host;
+mod machine;
+mod memory;
+mod vcpu;
+mod vpmu;
+
+pub use boot::KernelKind;
+pub use config::{Config, Exit, MAX_CPUS, Share};
+pub use error::Error;
+pub use machine::{Handle, Machine};
+pub use vpmu::{LossReport, OnLoss, SourceKind, VpmuOptions, VpmuStatus};

@@ -1,0 +1,150 @@
+//! Loads a kernel and what it expects to find, and sets the first vCPU up to enter it.
+
+mod acpi;
+mod entry;
+mod image;
+mod linux;
+mod multiboot;
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+
+pub(crate) use entry::Entry;
+pub(crate) use image::Kernel;
+pub use image::KernelKind;
+
+use crate::memory::{self, ACPI, CMDLINE, CONVENTIONAL_END, MIB, PCI_ECAM};
+
+/// Linux's limit on x86, with the closing NUL.
+const CMDLINE_SIZE: usize = 2048;
+const PAGE_SIZE: u64 = 4096;
+/// The lowest limit that a 64-bit Linux puts on its initial RAM disk's address.
+const INITRD_END: u64 = 2 << 30;
+
+/// Why a kernel cannot be booted.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read the {what} {}: {cause}; check the path given to --{what}", path.display())]
+    Unreadable {
+        what: &'static str,
+        path: PathBuf,
+        cause: io::Error,
+    },
+    #[error(
+        "the kernel {} is truncated: it has {has} bytes and needs at least {needs}; \
+         copy or build it again",
+        path.display()
+    )]
+    Truncated { path: PathBuf, has: u64, needs: u64 },
+    #[error(
+        "{} is not a kernel that tallyvm can boot: {why}; give an x86-64 bzImage or ELF kernel, \
+         or a multiboot one, or leave --kernel out",
+        path.display()
+    )]
+    Foreign { path: PathBuf, why: &'static str },
+    #[error("the kernel and its initrd need {needs} MiB below 3 GiB; raise --memory")]
+    NoRoom { needs: u64 },
+    #[error(
+        "the kernel's command line has {0} bytes, and the limit is {limit}; shorten --append",
+        limit = CMDLINE_SIZE - 1
+    )]
+    LongCmdline(usize),
+}
+
+fn unreadable(what: &'static str, path: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| Error::Unreadable {
+        what,
+        path: path.into(),
+        cause,
+    }
+}
+
+/// Opens a regular file and gives its length.
+fn open(path: &Path) -> io::Result<(File, u64)> {
+    // Checked first, since opening a FIFO would block.
+    let metadata = path.metadata()?;
+    if !metadata.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    Ok((File::open(path)?, metadata.len()))
+}
+
+/// Fills the guest's memory for a boot of `kernel`.
+pub(crate) fn load(
+    memory: &GuestMemoryMmap,
+    kernel: &Kernel,
+    initrd: Option<&Path>,
+    cmdline: &str,
+    cpus: u8,
+) -> Result<Entry, Error> {
+    if cmdline.len() >= CMDLINE_SIZE {
+        return Err(Error::LongCmdline(cmdline.len()));
+    }
+    let initrd = match initrd {
+        Some(path) => Some((path, open(path).map_err(unreadable("initrd", path))?)),
+        None => None,
+    };
+    let initrd_size = initrd.as_ref().map_or(0, |(_, (_, size))| *size);
+    let room = memory::low_end(memory).min(INITRD_END);
+    let needs = kernel.end().saturating_add(initrd_size + PAGE_SIZE);
+    if needs > room {
+        let needs = needs.div_ceil(MIB);
+        return Err(Error::NoRoom { needs });
+    }
+
+    kernel.load(memory)?;
+    let initrd_start = (room - initrd_size) / PAGE_SIZE * PAGE_SIZE;
+    let initrd = match initrd {
+        Some((path, (mut file, size))) => {
+            copy_in(memory, initrd_start, &mut file, size).map_err(unreadable("initrd", path))?;
+            Some(initrd_start..initrd_start + size)
+        }
+        None => None,
+    };
+    write_low(memory, CMDLINE, cmdline.as_bytes());
+    write_low(memory, ACPI.start, &acpi::tables(cpus));
+
+    let entry = match kernel.kind() {
+        KernelKind::Multiboot => multiboot::prepare(memory, kernel, initrd),
+        _ => linux::prepare(memory, kernel, initrd),
+    };
+    entry.write_tables(memory);
+    Ok(entry)
+}
+
+fn copy_in(memory: &GuestMemoryMmap, address: u64, file: &mut File, size: u64) -> io::Result<()> {
+    if size == 0 {
+        return Ok(());
+    }
+    memory
+        .read_exact_volatile_from(GuestAddress(address), file, size as usize)
+        .map_err(io::Error::other)
+}
+
+fn write_low(memory: &GuestMemoryMmap, address: u64, bytes: &[u8]) {
+    memory
+        .write_slice(bytes, GuestAddress(address))
+        .expect("every machine has its first MiB");
+}
+
+/// The E820 types, which multiboot shares.
+#[derive(Clone, Copy)]
+enum Usage {
+    Ram = 1,
+    Reserved = 2,
+}
+
+fn memory_map(memory: &GuestMemoryMmap) -> Vec<(Range<u64>, Usage)> {
+    let mut map = vec![
+        (0..CONVENTIONAL_END, Usage::Ram),
+        (ACPI.start..MIB, Usage::Reserved),
+        (PCI_ECAM, Usage::Reserved),
+    ];
+    map.extend(memory::ram(memory).map(|ram| (ram.start.max(MIB)..ram.end, Usage::Ram)));
+    map.sort_by_key(|(range, _)| range.start);
+    map
+}

@@ -1,0 +1,60 @@
+//! What a machine is made of, and how it can end.
+
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use crate::vpmu::VpmuOptions;
+
+/// The most vCPUs that a machine can have.
+pub const MAX_CPUS: u8 = 64;
+
+/// What a machine is made of.
+pub struct Config {
+    /// From 1 to [`MAX_CPUS`].
+    pub cpus: u8,
+    /// RAM in bytes, rounded up to a whole MiB.
+    pub memory: u64,
+    /// A bzImage, an ELF or a multiboot kernel.
+    pub kernel: PathBuf,
+    /// Linux's initial RAM disk, or a multiboot kernel's one module.
+    pub initrd: Option<PathBuf>,
+    /// The kernel's whole command line.
+    pub cmdline: String,
+    /// Where the first serial port's output goes.
+    pub console: Box<dyn Write + Send>,
+    /// Where its input comes from.
+    pub console_input: Option<OwnedFd>,
+    /// The host's end of the virtio console port `tallyvm.session`.
+    pub session: Option<UnixStream>,
+    /// The virtio-fs devices.
+    pub shares: Vec<Share>,
+    /// Without this the guest has no PMU.
+    pub vpmu: Option<VpmuOptions>,
+}
+
+/// A virtio-fs device.
+pub struct Share {
+    /// The name by which the guest mounts it.
+    pub tag: String,
+    /// A vhost-user connection to its file server.
+    pub backend: UnixStream,
+}
+
+/// Why a machine ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// The guest powered off.
+    PowerOff,
+    /// The guest asked for a reset, as Linux does after a panic.
+    Reset,
+    /// A vCPU faulted while it delivered a double fault.
+    TripleFault,
+    /// The guest wrote this to port 0xf4.
+    Code(u8),
+    /// [`Handle::stop`](crate::Handle::stop) was called.
+    Stopped,
+    /// The vPMU suffered a loss under `on-loss=fail`.
+    CounterLoss,
+}

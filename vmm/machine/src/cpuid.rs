@@ -1,0 +1,107 @@
+//! The CPUID table: what KVM supports, as one socket of single-threaded cores.
+
+use kvm_bindings::{
+    CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
+};
+use kvm_ioctls::{Cap, Kvm};
+use vpmu_core::{Cpuid, Leaf};
+
+use crate::error::{Context, Result};
+
+const FEATURES: u32 = 1;
+const INTEL_CACHES: u32 = 4;
+const TOPOLOGY: u32 = 0xb;
+const TOPOLOGY_V2: u32 = 0x1f;
+const EXTENDED_FEATURES: u32 = 0x8000_0001;
+const AMD_SIZES: u32 = 0x8000_0008;
+const AMD_CACHES: u32 = 0x8000_001d;
+const AMD_TOPOLOGY: u32 = 0x8000_001e;
+
+const ECX_VMX: u32 = 1 << 5;
+const ECX_TSC_DEADLINE: u32 = 1 << 24;
+const ECX_HYPERVISOR: u32 = 1 << 31;
+const EDX_MANY_CPUS: u32 = 1 << 28;
+const EXTENDED_ECX_SVM: u32 = 1 << 2;
+
+/// What every vCPU has in common, without a PMU.
+pub(crate) fn supported(kvm: &Kvm) -> Result<Cpuid> {
+    let table = kvm
+        .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
+        .to("read KVM's CPUID")?;
+    let leaves = table.as_slice().iter().map(|entry| Leaf {
+        function: entry.function,
+        index: (entry.flags & KVM_CPUID_FLAG_SIGNIFCANT_INDEX != 0).then_some(entry.index),
+        eax: entry.eax,
+        ebx: entry.ebx,
+        ecx: entry.ecx,
+        edx: entry.edx,
+    });
+    let mut cpuid = Cpuid(leaves.collect());
+    cpuid.hide_pmu();
+    cpuid.leaf(FEATURES).ecx |= ECX_HYPERVISOR;
+    if kvm.check_extension(Cap::TscDeadlineTimer) {
+        cpuid.leaf(FEATURES).ecx |= ECX_TSC_DEADLINE;
+    }
+    // No nested guests: their events would count as their host's.
+    cpuid.leaf(FEATURES).ecx &= !ECX_VMX;
+    cpuid.leaf(EXTENDED_FEATURES).ecx &= !EXTENDED_ECX_SVM;
+    Ok(cpuid)
+}
+
+/// The table of vCPU `id` out of `count`.
+pub(crate) fn for_vcpu(common: &Cpuid, id: u8, count: u8) -> Result<CpuId> {
+    let mut cpuid = common.clone();
+    set_topology(&mut cpuid, id.into(), count.into());
+    let entry = |leaf: &Leaf| kvm_cpuid_entry2 {
+        function: leaf.function,
+        index: leaf.index.unwrap_or(0),
+        flags: leaf.index.map_or(0, |_| KVM_CPUID_FLAG_SIGNIFCANT_INDEX),
+        eax: leaf.eax,
+        ebx: leaf.ebx,
+        ecx: leaf.ecx,
+        edx: leaf.edx,
+        ..Default::default()
+    };
+    let entries: Vec<_> = cpuid.0.iter().map(entry).collect();
+    CpuId::from_entries(&entries).to("build the CPUID table")
+}
+
+fn set_topology(cpuid: &mut Cpuid, id: u32, count: u32) {
+    let ids = count.next_power_of_two();
+    let id_bits = ids.ilog2();
+    for leaf in &mut cpuid.0 {
+        match leaf.function {
+            FEATURES => {
+                leaf.ebx = leaf.ebx & 0xffff | ids << 16 | id << 24;
+                leaf.edx |= EDX_MANY_CPUS;
+            }
+            INTEL_CACHES | AMD_CACHES if leaf.eax != 0 => {
+                let level = leaf.eax >> 5 & 7;
+                let other_sharers = if level >= 3 { ids - 1 } else { 0 };
+                leaf.eax = leaf.eax & 0x3fff | other_sharers << 14;
+                if leaf.function == INTEL_CACHES {
+                    leaf.eax |= (ids - 1) << 26;
+                }
+            }
+            AMD_SIZES => leaf.ecx = (count - 1) | id_bits << 12,
+            AMD_TOPOLOGY => [leaf.eax, leaf.ebx, leaf.ecx] = [id, id, 0],
+            _ => {}
+        }
+    }
+
+    cpuid
+        .0
+        .retain(|leaf| ![TOPOLOGY, TOPOLOGY_V2].contains(&leaf.function));
+    // The thread level, the core level, and the end of the list.
+    let levels = [(0, 1, 1), (id_bits, count, 2), (0, 0, 0)];
+    cpuid
+        .0
+        .extend((0..).zip(levels).map(|(index, (shift, cpus, kind))| Leaf {
+            function: TOPOLOGY,
+            index: Some(index),
+            eax: shift,
+            ebx: cpus,
+            ecx: index | kind << 8,
+            edx: id,
+        }));
+}

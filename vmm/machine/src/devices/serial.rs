@@ -1,0 +1,94 @@
+//! The first serial port, a 16550.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+
+use kvm_ioctls::VmFd;
+use vm_superio::Trigger;
+use vm_superio::serial::NoEvents;
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
+use super::lock;
+use crate::error::{Context, Result};
+
+pub(crate) const FIRST_PORT: u16 = 0x3f8;
+pub(super) const LAST_PORT: u16 = 0x3ff;
+pub(crate) const IRQ: u32 = 4;
+
+const RECEIVE_INTERRUPT: u8 = 1;
+const REQUEST_TO_SEND: u8 = 1 << 1;
+const LOOPBACK: u8 = 1 << 4;
+
+struct Line(EventFd);
+
+impl Trigger for Line {
+    type E = io::Error;
+
+    fn trigger(&self) -> io::Result<()> {
+        self.0.write(1)
+    }
+}
+
+type Uart = vm_superio::Serial<Line, NoEvents, Box<dyn Write + Send>>;
+
+pub(crate) struct Serial {
+    uart: Mutex<Uart>,
+    /// Tells the input thread that the guest has touched the port.
+    touched: Condvar,
+}
+
+impl Serial {
+    pub(crate) fn new(vm: &VmFd, output: Box<dyn Write + Send>) -> Result<Arc<Self>> {
+        let line = EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).to("create the serial interrupt")?;
+        vm.register_irqfd(&line, IRQ)
+            .to("wire the serial interrupt")?;
+        Ok(Arc::new(Self {
+            uart: Mutex::new(Uart::new(Line(line), output)),
+            touched: Condvar::new(),
+        }))
+    }
+
+    pub(super) fn read(&self, port: u16) -> u8 {
+        let value = lock(&self.uart).read((port - FIRST_PORT) as u8);
+        self.touched.notify_one();
+        value
+    }
+
+    pub(super) fn write(&self, port: u16, data: &[u8]) {
+        let mut uart = lock(&self.uart);
+        for &byte in data {
+            // A real port does not mind either if nobody listens.
+            let _ = uart.write((port - FIRST_PORT) as u8, byte);
+        }
+        self.touched.notify_one();
+    }
+
+    /// Feeds `input` to the guest, on a thread of its own since it may be any kind of file.
+    ///
+    /// Linux throws away what arrives before its driver is open, so it gets `flow_control`.
+    /// Bare-metal guests mostly poll, and never ask for input.
+    pub(crate) fn feed(self: Arc<Self>, input: File, flow_control: bool) -> Result<()> {
+        let wants_input = move |uart: &Uart| {
+            let state = uart.state();
+            let is_open = state.interrupt_enable & RECEIVE_INTERRUPT != 0
+                && state.modem_control & (REQUEST_TO_SEND | LOOPBACK) == REQUEST_TO_SEND;
+            uart.fifo_capacity() > 0 && (is_open || !flow_control)
+        };
+        let feed = move || {
+            for byte in BufReader::new(input).bytes().map_while(io::Result::ok) {
+                let ready = self
+                    .touched
+                    .wait_while(lock(&self.uart), |uart| !wants_input(uart));
+                let _ = ready
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .enqueue_raw_bytes(&[byte]);
+            }
+        };
+        let thread = std::thread::Builder::new().name("serial input".into());
+        thread
+            .spawn(feed)
+            .map(drop)
+            .to("start the serial input thread")
+    }
+}

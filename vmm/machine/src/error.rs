@@ -1,0 +1,84 @@
+//! The ways in which the host can fail a machine.
+
+use std::io;
+
+use crate::{boot, vpmu};
+
+/// Why a machine could not be built or go on.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// This user may not open `/dev/kvm`.
+    #[error("no permission to open /dev/kvm; run `sudo usermod -aG kvm $USER`, then log in again")]
+    KvmDenied,
+    /// The host cannot run guests.
+    #[error("KVM is not usable here: {0}; `--lab auto` runs the guest on an emulated host instead")]
+    KvmAbsent(String),
+    /// The machine asked for is out of bounds.
+    #[error("a machine can have {least} to {most} {what}, not {asked}")]
+    #[expect(missing_docs, reason = "the message shows what each field is")]
+    OutOfRange {
+        what: &'static str,
+        asked: u64,
+        least: u64,
+        most: u64,
+    },
+    /// The kernel or its initial RAM disk will not do.
+    #[error(transparent)]
+    Boot(#[from] boot::Error),
+    /// The vPMU asked for is not to be had.
+    #[error(transparent)]
+    Vpmu(#[from] vpmu::Error),
+    /// KVM could not carry on with the guest's code.
+    #[error("KVM gave up on the guest at {rip:#x} ({reason}); check that the kernel is for a PC")]
+    #[expect(missing_docs, reason = "the message shows what each field is")]
+    Guest { reason: String, rip: u64 },
+    /// A call to the host failed.
+    #[error("cannot {action}")]
+    #[expect(missing_docs, reason = "the message shows what each field is")]
+    Host {
+        action: &'static str,
+        source: Box<dyn std::error::Error + Send + Sync>,
+    },
+}
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Says what a failed call to the host was meant to do.
+pub(crate) trait Context<T> {
+    fn to(self, action: &'static str) -> Result<T>;
+}
+
+impl<T, E: std::error::Error + Send + Sync + 'static> Context<T> for Result<T, E> {
+    fn to(self, action: &'static str) -> Result<T> {
+        self.map_err(|source| Error::Host {
+            action,
+            source: Box::new(source),
+        })
+    }
+}
+
+impl Error {
+    pub(crate) fn check_range(
+        what: &'static str,
+        asked: u64,
+        range: std::ops::RangeInclusive<u64>,
+    ) -> Result<()> {
+        if range.contains(&asked) {
+            return Ok(());
+        }
+        let (least, most) = range.into_inner();
+        Err(Self::OutOfRange {
+            what,
+            asked,
+            least,
+            most,
+        })
+    }
+
+    pub(crate) fn refused(action: &'static str) -> Self {
+        Self::Host {
+            action,
+            source: Box::new(io::Error::from(io::ErrorKind::Unsupported)),
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! Builds a machine from its parts, runs it, and ends it.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use event_manager::{
+    EventManager, EventOps, EventSet, EventSubscriber, Events, MutEventSubscriber, SubscriberOps,
+};
+use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PIT_SPEAKER_DUMMY, KVM_PMU_CAP_DISABLE};
+use kvm_bindings::{kvm_enable_cap, kvm_pit_config};
+use kvm_ioctls::{VcpuFd, VmFd};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
+use vmm_sys_util::signal::Killable;
+
+use crate::boot::{self, Kernel};
+use crate::config::{Config, Exit, MAX_CPUS};
+use crate::devices::pci::msix::Router;
+use crate::devices::pci::{self, PciBus};
+use crate::devices::platform::Platform;
+use crate::devices::serial::Serial;
+use crate::devices::virtio::{Console, Device, FileSystem, VirtioPci};
+use crate::devices::{Bus, lock};
+use crate::error::{Context, Error, Result};
+use crate::vcpu::{self, Board, kick};
+use crate::vpmu::{self, VpmuStatus};
+use crate::{cpuid, host, memory};
+
+/// How long to wait for vCPU threads. One may be stuck writing to a console that nobody reads.
+const STOP_PATIENCE: Duration = Duration::from_secs(2);
+
+/// How a machine ends. The first to say so decides.
+pub(crate) struct Ending {
+    reached: AtomicBool,
+    outcome: Mutex<Option<Result<Exit>>>,
+    bell: EventFd,
+}
+
+impl Ending {
+    fn new() -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            reached: AtomicBool::new(false),
+            outcome: Mutex::new(None),
+            bell: EventFd::new(EFD_CLOEXEC).to("create an eventfd")?,
+        }))
+    }
+
+    pub(crate) fn is_reached(&self) -> bool {
+        self.reached.load(Ordering::SeqCst)
+    }
+
+    fn reach(&self, outcome: Result<Exit>) {
+        lock(&self.outcome).get_or_insert(outcome);
+        self.reached.store(true, Ordering::SeqCst);
+        // It fails only when it has been rung to the brim.
+        let _ = self.bell.write(1);
+    }
+}
+
+impl EventSubscriber for Ending {
+    fn init(&self, ops: &mut EventOps) {
+        ops.add(Events::new(&self.bell, EventSet::IN))
+            .expect("a new epoll instance takes an eventfd");
+    }
+
+    fn process(&self, _events: Events, _ops: &mut EventOps) {}
+}
+
+/// Watches and stops a machine from any thread. It stays valid after the machine's end.
+#[derive(Clone)]
+pub struct Handle {
+    ending: Arc<Ending>,
+    vpmu: Option<Arc<vpmu::Shared>>,
+}
+
+impl Handle {
+    /// Ends the machine at once, as pulling its plug would.
+    pub fn stop(&self) {
+        self.ending.reach(Ok(Exit::Stopped));
+    }
+
+    /// How the vPMU has fared so far.
+    pub fn vpmu(&self) -> Option<VpmuStatus> {
+        self.vpmu.as_ref().map(|vpmu| vpmu.status())
+    }
+
+    /// Whether RDPMC works in the guest's user mode. That is known once its PMU driver is up.
+    pub fn serves_user_rdpmc(&self) -> bool {
+        self.vpmu
+            .as_ref()
+            .is_some_and(|vpmu| vpmu.serves_user_rdpmc())
+    }
+}
+
+/// A machine that is ready to run.
+pub struct Machine {
+    board: Arc<Board>,
+    vcpus: Vec<VcpuFd>,
+    console: Option<Arc<Mutex<Console>>>,
+}
+
+impl Machine {
+    /// Builds the machine and loads its kernel.
+    pub fn new(config: Config) -> Result<Self> {
+        Error::check_range("vCPUs", config.cpus.into(), 1..=MAX_CPUS.into())?;
+        Error::check_range(
+            "shares",
+            config.shares.len() as u64,
+            0..=pci::MAX_DEVICES - 1,
+        )?;
+        let kernel = Kernel::open(&config.kernel)?;
+        let is_linux = kernel.kind().is_linux();
+        let kvm = host::open_kvm()?;
+        let memory = memory::allocate(config.memory)?;
+        let initrd = config.initrd.as_deref();
+        let entry = boot::load(&memory, &kernel, initrd, &config.cmdline, config.cpus)?;
+
+        let vm = Arc::new(kvm.create_vm().to("create a VM")?);
+        memory::register(&vm, &memory)?;
+        add_chipset(&vm, is_linux)?;
+        let mut cpuid = cpuid::supported(&kvm)?;
+        let vpmu = (config.vpmu.as_ref())
+            .map(|options| vpmu::Shared::attach(options, kernel.kind(), &vm, &mut cpuid))
+            .transpose()?;
+        let vcpus = (0..config.cpus)
+            .map(|id| vcpu::create(&vm, id, &cpuid::for_vcpu(&cpuid, id, config.cpus)?))
+            .collect::<Result<Vec<_>>>()?;
+        entry.enter(&vcpus[0])?;
+
+        let serial = Serial::new(&vm, config.console)?;
+        if let Some(input) = config.console_input {
+            Arc::clone(&serial).feed(input.into(), is_linux)?;
+        }
+        let console = (config.session)
+            .map(|socket| {
+                Console::new(socket, memory.clone())
+                    .map(Mutex::new)
+                    .map(Arc::new)
+            })
+            .transpose()?;
+        let mut devices: Vec<Arc<Mutex<dyn Device>>> = Vec::new();
+        devices.extend(console.clone().map(|console| console as _));
+        for share in config.shares {
+            let device = FileSystem::new(&share.tag, share.backend, memory.clone())?;
+            devices.push(Arc::new(Mutex::new(device)));
+        }
+        let router = Router::new(vm.clone());
+        let plug = |(index, device)| {
+            VirtioPci::new(index, device, vm.clone(), memory.clone(), router.clone())
+        };
+        let ram = memory::ram(&memory).map(|ram| ram.end - ram.start).sum();
+        let bus = Bus {
+            serial,
+            platform: Mutex::new(Platform::new(config.cpus, ram)),
+            pci: Mutex::new(PciBus::new(
+                (0..).zip(devices).map(plug).collect::<Result<_>>()?,
+            )),
+        };
+
+        let ending = Ending::new()?;
+        let board = Arc::new(Board {
+            vm,
+            memory,
+            bus,
+            vpmu,
+            ending,
+        });
+        Ok(Self {
+            board,
+            vcpus,
+            console,
+        })
+    }
+
+    /// A handle for other threads.
+    pub fn handle(&self) -> Handle {
+        Handle {
+            ending: self.board.ending.clone(),
+            vpmu: self.board.vpmu.clone(),
+        }
+    }
+
+    /// Runs the guest until it ends or is stopped.
+    pub fn run(self) -> Result<Exit> {
+        let ending = self.board.ending.clone();
+        let mut events: EventManager<Box<dyn MutEventSubscriber>> =
+            EventManager::new().to("create the event loop")?;
+        events.add_subscriber(Box::new(ending.clone()));
+        if let Some(console) = self.console {
+            events.add_subscriber(Box::new(console));
+        }
+
+        kick::install_handler()?;
+        // Nothing is sent: the channel closes when the last thread ends.
+        let (alive, all_ended) = mpsc::channel::<()>();
+        let mut threads = Vec::new();
+        for (id, vcpu) in self.vcpus.into_iter().enumerate() {
+            let (board, alive) = (self.board.clone(), alive.clone());
+            let thread = thread::Builder::new()
+                .name(format!("vcpu{id}"))
+                .spawn(move || {
+                    let _alive = alive;
+                    run_vcpu(vcpu, &board);
+                });
+            match thread.to("start a vCPU thread") {
+                Ok(thread) => threads.push(thread),
+                Err(error) => ending.reach(Err(error)),
+            }
+        }
+        drop(alive);
+
+        while !ending.is_reached() {
+            if let Err(error) = events.run().to("wait for events") {
+                ending.reach(Err(error));
+            }
+        }
+        for thread in &threads {
+            // It fails for a thread that has ended already.
+            let _ = thread.kill(kick::KICK as libc::c_int);
+        }
+        let _ = all_ended.recv_timeout(STOP_PATIENCE);
+        lock(&ending.outcome).take().unwrap_or(Ok(Exit::Stopped))
+    }
+}
+
+/// Sees to it that the machine ends with its vCPU, however that ends.
+fn run_vcpu(vcpu: VcpuFd, board: &Board) {
+    match catch_unwind(AssertUnwindSafe(|| vcpu::run(vcpu, board))).map(Result::transpose) {
+        Ok(Some(outcome)) => board.ending.reach(outcome),
+        Ok(None) => {}
+        Err(panic) => {
+            board
+                .ending
+                .reach(Err(Error::refused("go on after a bug in tallyvm")));
+            resume_unwind(panic);
+        }
+    }
+}
+
+/// The parts that KVM emulates. They must precede the vCPUs.
+fn add_chipset(vm: &VmFd, is_linux: bool) -> Result<()> {
+    vm.create_irq_chip()
+        .to("create the interrupt controllers")?;
+    // Linux learns from ACPI that there is no PIT, and it takes KVM long to tear one down.
+    if !is_linux {
+        let pit = kvm_pit_config {
+            flags: KVM_PIT_SPEAKER_DUMMY,
+            ..Default::default()
+        };
+        vm.create_pit2(pit).to("create the interval timer")?;
+    }
+    // Left on, KVM's own PMU would answer RDPMC from counters that nobody programs.
+    if vm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) as u32 & KVM_PMU_CAP_DISABLE != 0 {
+        enable_cap(vm, KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE).to("turn KVM's own PMU off")?;
+    }
+    Ok(())
+}
+
+pub(crate) fn enable_cap(vm: &VmFd, cap: u32, argument: u32) -> Result<(), kvm_ioctls::Error> {
+    vm.enable_cap(&kvm_enable_cap {
+        cap,
+        args: [argument.into(), 0, 0, 0],
+        ..Default::default()
+    })
+}

@@ -1,0 +1,91 @@
+//! The guest's RAM, and the map of its physical address space.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+use kvm_bindings::kvm_userspace_memory_region;
+use kvm_ioctls::VmFd;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use vm_memory::{FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+
+use crate::error::{Context, Error, Result};
+
+pub(crate) const MIB: u64 = 1 << 20;
+
+// What the boot protocols need, in conventional memory.
+pub(crate) const GDT: u64 = 0x500;
+pub(crate) const BOOT_INFO: u64 = 0x7000;
+pub(crate) const BOOT_STACK_TOP: u64 = 0x9000;
+pub(crate) const PAGE_TABLES: u64 = 0x9000;
+pub(crate) const CMDLINE: u64 = 0x2_0000;
+pub(crate) const CONVENTIONAL_END: u64 = 0xa_0000;
+/// Where a kernel looks for the RSDP if nobody tells it.
+pub(crate) const ACPI: Range<u64> = 0xe_0000..0xf_0000;
+
+// The hole below 4 GiB.
+pub(crate) const PCI_BARS: Range<u64> = 0xc000_0000..0xe000_0000;
+pub(crate) const PCI_ECAM: Range<u64> = 0xe000_0000..0xe010_0000;
+pub(crate) const IOAPIC: u32 = 0xfec0_0000;
+pub(crate) const LAPIC: u32 = 0xfee0_0000;
+const KVM_TSS: usize = 0xfffb_d000;
+const HIGH_RAM: u64 = 1 << 32;
+
+pub(crate) type Memory = Arc<GuestMemoryMmap>;
+
+/// RAM that file servers can map too.
+pub(crate) fn allocate(bytes: u64) -> Result<Memory> {
+    let mebibytes = bytes.div_ceil(MIB);
+    Error::check_range("MiB of memory", mebibytes, 2..=512 << 10)?;
+    let size = mebibytes * MIB;
+    let file = memfd_create("guest RAM", MFdFlags::MFD_CLOEXEC).to("create the guest's RAM")?;
+    let file = Arc::new(File::from(file));
+    file.set_len(size).to("size the guest's RAM")?;
+
+    let low = size.min(PCI_BARS.start);
+    let regions = [(0, 0..low), (HIGH_RAM, low..size)]
+        .into_iter()
+        .filter(|(_, part)| !part.is_empty())
+        .map(|(address, part)| {
+            let backing = FileOffset::from_arc(Arc::clone(&file), part.start);
+            (
+                GuestAddress(address),
+                (part.end - part.start) as usize,
+                Some(backing),
+            )
+        });
+    let memory = GuestMemoryMmap::from_ranges_with_files(regions).to("map the guest's RAM")?;
+    Ok(Arc::new(memory))
+}
+
+/// The physical addresses that are RAM, in order.
+pub(crate) fn ram(memory: &GuestMemoryMmap) -> impl Iterator<Item = Range<u64>> {
+    let span = |region: &vm_memory::GuestRegionMmap| {
+        region.start_addr().0..region.start_addr().0 + region.len()
+    };
+    memory.iter().map(span)
+}
+
+/// The end of the RAM below 4 GiB.
+pub(crate) fn low_end(memory: &GuestMemoryMmap) -> u64 {
+    ram(memory).next().map_or(0, |low| low.end)
+}
+
+/// Gives `memory` to the guest. Whoever runs a vCPU must hold a clone of it.
+pub(crate) fn register(vm: &VmFd, memory: &Memory) -> Result<()> {
+    vm.set_tss_address(KVM_TSS)
+        .to("place KVM's task state segment")?;
+    for (slot, region) in (0..).zip(memory.iter()) {
+        let region = kvm_userspace_memory_region {
+            slot,
+            flags: 0,
+            guest_phys_addr: region.start_addr().0,
+            memory_size: region.len(),
+            userspace_addr: region.as_ptr() as u64,
+        };
+        #[allow(unsafe_code)]
+        // SAFETY: the regions do not overlap, and each vCPU thread keeps them mapped.
+        unsafe { vm.set_user_memory_region(region) }.to("give the guest its RAM")?;
+    }
+    Ok(())
+}

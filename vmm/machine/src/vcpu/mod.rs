@@ -1,0 +1,133 @@
+//! A vCPU's thread: runs the guest, and hands each exit to a device or to the vPMU.
+
+pub(crate) mod kick;
+pub(crate) mod segment;
+
+use std::sync::Arc;
+
+use kvm_bindings::{CpuId, Msrs, kvm_msr_entry};
+use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
+
+use crate::config::Exit;
+use crate::devices::Bus;
+use crate::error::{Context, Error, Result};
+use crate::machine::Ending;
+use crate::memory::Memory;
+use crate::vpmu::{self, Cause, VcpuPmu};
+use kick::Kickable;
+
+/// What firmware would leave in MSRs.
+const FIRMWARE_MSRS: [(u32, u64); 3] = [
+    // IA32_MISC_ENABLE: fast strings; neither BTS nor PEBS.
+    (0x1a0, 1 | 1 << 11 | 1 << 12),
+    // IA32_MTRR_DEF_TYPE: enabled, write-back.
+    (0x2ff, 1 << 11 | 6),
+    // AMD's HWCR: the TSC counts at the P0 frequency.
+    (0xc001_0015, 1 << 24),
+];
+
+pub(crate) fn create(vm: &VmFd, id: u8, cpuid: &CpuId) -> Result<VcpuFd> {
+    let vcpu = vm.create_vcpu(id.into()).to("create a vCPU")?;
+    vcpu.set_cpuid2(cpuid).to("set a vCPU's CPUID")?;
+    for (index, data) in FIRMWARE_MSRS {
+        // Older hosts refuse the last, which only spares the guest a line in its log.
+        set_msr(&vcpu, index, data)?;
+    }
+    Ok(vcpu)
+}
+
+fn one_msr(index: u32, data: u64) -> Result<Msrs> {
+    let entry = kvm_msr_entry {
+        index,
+        data,
+        ..Default::default()
+    };
+    Msrs::from_entries(&[entry]).to("name an MSR")
+}
+
+/// Returns whether KVM took the value.
+pub(crate) fn set_msr(vcpu: &VcpuFd, index: u32, data: u64) -> Result<bool> {
+    Ok(vcpu.set_msrs(&one_msr(index, data)?).to("write an MSR")? == 1)
+}
+
+/// A register that KVM does not have reads as zero.
+pub(crate) fn get_msr(vcpu: &VcpuFd, index: u32) -> Result<u64> {
+    let mut msrs = one_msr(index, 0)?;
+    vcpu.get_msrs(&mut msrs).to("read an MSR")?;
+    Ok(msrs.as_slice()[0].data)
+}
+
+/// What all of a machine's vCPU threads share.
+pub(crate) struct Board {
+    pub(crate) vm: Arc<VmFd>,
+    pub(crate) memory: Memory,
+    pub(crate) bus: Bus,
+    pub(crate) vpmu: Option<Arc<vpmu::Shared>>,
+    pub(crate) ending: Arc<Ending>,
+}
+
+/// Runs the vCPU on this thread until the machine ends. Returns the exit, if this vCPU made it.
+pub(crate) fn run(vcpu: VcpuFd, board: &Board) -> Result<Option<Exit>> {
+    let mut vcpu = Kickable::new(vcpu)?;
+    let mut pmu = match &board.vpmu {
+        Some(shared) => Some(VcpuPmu::new(&vcpu, shared, board)?),
+        None => None,
+    };
+    while !board.ending.is_reached() {
+        if let Some(exit) = run_once(&mut vcpu, pmu.as_mut(), &board.bus)? {
+            return Ok(Some(exit));
+        }
+    }
+    Ok(None)
+}
+
+fn run_once(vcpu: &mut VcpuFd, mut pmu: Option<&mut VcpuPmu>, bus: &Bus) -> Result<Option<Exit>> {
+    if let Some(pmu) = &mut pmu
+        && let Some(exit) = pmu.before_entry(vcpu)?
+    {
+        return Ok(Some(exit));
+    }
+    let exit = vcpu.run();
+    if let Some(pmu) = &mut pmu {
+        pmu.left_guest();
+    }
+
+    let cause = match (exit, &mut pmu) {
+        (Ok(VcpuExit::X86Rdmsr(access)), Some(pmu)) => pmu.read_msr(access),
+        (Ok(VcpuExit::X86Wrmsr(access)), Some(pmu)) => pmu.write_msr(access),
+        (Ok(VcpuExit::Debug(_)), Some(_)) => Cause::Other,
+        (Ok(VcpuExit::IoOut(port, data)), _) => match bus.write_port(port, data) {
+            Some(exit) => return Ok(Some(exit)),
+            None => Cause::Port(port),
+        },
+        (Ok(VcpuExit::IoIn(port, data)), _) => {
+            bus.read_port(port, data);
+            Cause::Port(port)
+        }
+        (Ok(VcpuExit::MmioRead(address, data)), _) => {
+            bus.read_memory(address, data);
+            Cause::Other
+        }
+        (Ok(VcpuExit::MmioWrite(address, data)), _) => {
+            bus.write_memory(address, data);
+            Cause::Other
+        }
+        (Ok(VcpuExit::Shutdown), _) => return Ok(Some(Exit::TripleFault)),
+        (Ok(other), _) => {
+            let reason = format!("{other:x?}");
+            let rip = vcpu.get_regs().to("read a vCPU's registers")?.rip;
+            return Err(Error::Guest { reason, rip });
+        }
+        (Err(error), _) if error.errno() == libc::EINTR => {
+            vcpu.set_kvm_immediate_exit(0);
+            Cause::Kick
+        }
+        // A vCPU that had been waiting for its start-up IPI.
+        (Err(error), _) if error.errno() == libc::EAGAIN => Cause::Other,
+        (Err(error), _) => return Err(error).to("run a vCPU"),
+    };
+    if let Some(pmu) = pmu {
+        pmu.after_exit(vcpu, cause)?;
+    }
+    Ok(None)
+}

@@ -1,0 +1,165 @@
+//! Keeps a VM's losses, and tells the user of each once.
+
+use std::sync::Mutex;
+
+use serde::{Deserialize, Serialize};
+use vpmu_core::{EventKind, Loss, LossKind, MAX_INTERRUPTS_PER_SECOND};
+
+use super::SourceKind;
+use crate::devices::lock;
+
+/// A guest can ask for countless events. Past this many entries they are no longer named.
+const NAMED_LIMIT: usize = 16;
+
+/// How a VM's vPMU has fared.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VpmuStatus {
+    /// `intel` or `amd`.
+    pub model: String,
+    /// `hardware` or `clock`.
+    pub source: String,
+    /// General counters per vCPU.
+    pub counters: u8,
+    /// Whether any count is an estimate: multiplexed, or taken from the clock.
+    pub estimated: bool,
+    /// Overflow interrupts delivered to all vCPUs.
+    pub interrupts: u64,
+    /// What the guest could not see.
+    pub losses: Vec<LossReport>,
+}
+
+/// One kind of loss, to one event.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LossReport {
+    /// `unsupported`, `multiplexed`, `starved`, `stolen`, `throttled` or `rate-capped`.
+    pub kind: String,
+    /// The event as `perf` spells it.
+    pub event: Option<String>,
+    /// How often it was noticed.
+    pub count: u64,
+    /// What it means, and the remedy.
+    pub message: String,
+}
+
+pub(super) struct Ledger {
+    source: SourceKind,
+    entries: Mutex<Vec<(Loss, u64)>>,
+}
+
+impl Ledger {
+    pub(super) fn new(source: SourceKind) -> Self {
+        let entries = Mutex::default();
+        Self { source, entries }
+    }
+
+    pub(super) fn record(&self, loss: Loss) {
+        let mut entries = lock(&self.entries);
+        let is_known = entries.iter().any(|(known, _)| *known == loss);
+        let event = loss
+            .event
+            .filter(|_| is_known || entries.len() < NAMED_LIMIT);
+        let loss = Loss { event, ..loss };
+        match entries.iter_mut().find(|(known, _)| *known == loss) {
+            Some((_, count)) => *count += 1,
+            None => {
+                entries.push((loss, 1));
+                drop(entries);
+                log::warn!("{}", self.message(loss));
+            }
+        }
+    }
+
+    pub(super) fn has_estimates(&self) -> bool {
+        let multiplexed = |(loss, _): &(Loss, u64)| loss.kind == LossKind::Multiplexed;
+        self.source == SourceKind::Clock || lock(&self.entries).iter().any(multiplexed)
+    }
+
+    pub(super) fn reports(&self) -> Vec<LossReport> {
+        let report = |&(loss, count): &(Loss, u64)| LossReport {
+            kind: name(loss.kind).into(),
+            event: loss.event.map(|event| event.to_string()),
+            count,
+            message: self.message(loss),
+        };
+        lock(&self.entries).iter().map(report).collect()
+    }
+
+    fn message(&self, loss: Loss) -> String {
+        const UNPIN: &str = "end the host's pinned perf events, or turn off kernel.nmi_watchdog";
+        let event = loss
+            .event
+            .map_or("a further event".into(), |event| event.to_string());
+        match (loss.kind, loss.event.map(|event| event.kind)) {
+            (LossKind::Unsupported, _) if self.source == SourceKind::Clock => format!(
+                "{event} reads zero: the clock source has cycles only; \
+                 other events need source=hardware, on a host with a PMU"
+            ),
+            (LossKind::Unsupported, Some(EventKind::Raw { vendor, .. })) => format!(
+                "{event} reads zero: this host cannot count that {vendor} event; \
+                 use a generic event, or the model of the host's own vendor"
+            ),
+            (LossKind::Unsupported, _) => {
+                format!("{event} reads zero: this host cannot count it; choose another event")
+            }
+            (LossKind::Multiplexed, _) => format!(
+                "{event} is an estimate: it is multiplexed, since the host has too few free \
+                 counters; count fewer events at once"
+            ),
+            (LossKind::Starved, _) => {
+                format!("{event} is not being counted: the host has no free counter; {UNPIN}")
+            }
+            (LossKind::Stolen, _) => {
+                format!("{event} is short: the host took its counter while it ran; {UNPIN}")
+            }
+            (LossKind::Throttled, _) => format!(
+                "{event} may be short: the host throttled it; sample less often, \
+                 or raise the host's kernel.perf_event_max_sample_rate"
+            ),
+            (LossKind::RateCapped, _) => format!(
+                "samples are late or lost: the guest reached the cap on overflow interrupts \
+                 ({MAX_INTERRUPTS_PER_SECOND} a second, or two thirds of a vCPU's time); \
+                 sample less often"
+            ),
+        }
+    }
+}
+
+fn name(kind: LossKind) -> &'static str {
+    match kind {
+        LossKind::Unsupported => "unsupported",
+        LossKind::Multiplexed => "multiplexed",
+        LossKind::Starved => "starved",
+        LossKind::Stolen => "stolen",
+        LossKind::Throttled => "throttled",
+        LossKind::RateCapped => "rate-capped",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use vpmu_core::{Event, Rings, Vendor};
+
+    use super::*;
+
+    #[test]
+    fn a_guest_cannot_grow_the_ledger() {
+        let ledger = Ledger::new(SourceKind::Hardware);
+        for config in 0..1000 {
+            let kind = EventKind::Raw {
+                vendor: Vendor::Amd,
+                config,
+            };
+            let event = Some(Event {
+                kind,
+                rings: Rings::USER,
+            });
+            ledger.record(Loss {
+                kind: LossKind::Unsupported,
+                event,
+            });
+        }
+        let reports = ledger.reports();
+        assert_eq!(reports.len(), NAMED_LIMIT + 1);
+        assert_eq!(reports.iter().map(|report| report.count).sum::<u64>(), 1000);
+    }
+}

@@ -1,0 +1,189 @@
+//! Wires the virtual PMU to KVM: chooses its model and source, and sets its traps.
+
+mod driver;
+mod ledger;
+mod lvtpc;
+mod options;
+mod trap;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use kvm_bindings::{KVM_CAP_HALT_POLL, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER};
+use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
+use vpmu_core::{Cpuid, Identity, Layout, Vendor};
+use vpmu_source::{Clock, Hardware, HostPmu, host_vendor};
+
+pub(crate) use driver::{Cause, VcpuPmu};
+pub use ledger::{LossReport, VpmuStatus};
+pub use options::{OnLoss, SourceKind, VpmuOptions};
+
+use crate::boot::KernelKind;
+use crate::error::{Context, Result};
+use crate::machine::enable_cap;
+use crate::vcpu::kick::KICK;
+use ledger::Ledger;
+use trap::Hooks;
+
+/// Why the vPMU asked for is not to be had.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Options(#[from] options::ParseError),
+    #[error(transparent)]
+    Counters(vpmu_source::Error),
+    #[error("source=hardware is not to be had: {0}; or take source=clock, which has cycles only")]
+    NoHardware(vpmu_source::Error),
+    #[error("this CPU is neither Intel's nor AMD's; choose model=intel or model=amd")]
+    UnknownVendor,
+    #[error("this host's KVM cannot hand its PMU over; upgrade it to Linux 5.18 or later")]
+    OldKvm,
+}
+
+/// What a VM's vCPUs share of its vPMU. None of it is touched on the way to an MSR.
+pub(crate) struct Shared {
+    layout: Layout,
+    /// `None` for the clock source.
+    host_pmu: Option<HostPmu>,
+    on_loss: OnLoss,
+    hooks: Hooks,
+    ledger: Ledger,
+    interrupts: AtomicU64,
+}
+
+impl Shared {
+    /// Prepares `vm` and `cpuid` for vCPUs with this vPMU.
+    pub(crate) fn attach(
+        options: &VpmuOptions,
+        kernel: KernelKind,
+        vm: &VmFd,
+        cpuid: &mut Cpuid,
+    ) -> Result<Arc<Self>> {
+        let vendor = options
+            .vendor()
+            .or(host_vendor())
+            .ok_or(Error::UnknownVendor)?;
+        options.check(vendor).map_err(Error::Options)?;
+        // From then on KVM says whether it can turn its PMU off, or has none to turn off.
+        if vm.check_extension_raw(kvm_bindings::KVM_CAP_DISABLE_QUIRKS2.into()) == 0 {
+            return Err(Error::OldKvm.into());
+        }
+        let host_pmu = choose_source(options.source)?;
+        let layout = choose_layout(vendor, options.counters, host_pmu.as_ref())?;
+
+        let is_foreign = host_vendor() != Some(vendor);
+        if is_foreign {
+            log::warn!(
+                "model={vendor} is not this host's vendor: only generic events count, and the \
+                 guest picks its speculation mitigations for the wrong CPU"
+            );
+        }
+        if let Some(identity) = options
+            .cpu
+            .or(is_foreign.then_some(Identity::Generic(vendor)))
+        {
+            cpuid.impersonate(identity);
+        }
+        cpuid.advertise(&layout);
+        trap::hide_conflicting_features(cpuid);
+
+        let hooks = Hooks::new(kernel, is_foreign && vendor == Vendor::Intel);
+        filter_msrs(vm, &layout, &hooks)?;
+        if host_pmu.is_none() {
+            // Polling would make halted time look like run time.
+            enable_cap(vm, KVM_CAP_HALT_POLL, 0).to("turn halt polling off")?;
+        }
+        Ok(Arc::new(Self {
+            ledger: Ledger::new(source_kind(host_pmu.as_ref())),
+            on_loss: options.on_loss,
+            interrupts: AtomicU64::new(0),
+            layout,
+            host_pmu,
+            hooks,
+        }))
+    }
+
+    pub(crate) fn status(&self) -> VpmuStatus {
+        VpmuStatus {
+            model: self.layout.vendor().to_string(),
+            source: source_kind(self.host_pmu.as_ref()).to_string(),
+            counters: self.layout.general(),
+            estimated: self.ledger.has_estimates(),
+            interrupts: self.interrupts.load(Ordering::Relaxed),
+            losses: self.ledger.reports(),
+        }
+    }
+
+    pub(crate) fn serves_user_rdpmc(&self) -> bool {
+        self.hooks.are_reliable()
+    }
+}
+
+fn source_kind(host_pmu: Option<&HostPmu>) -> SourceKind {
+    host_pmu.map_or(SourceKind::Clock, |_| SourceKind::Hardware)
+}
+
+fn choose_source(asked: Option<SourceKind>) -> Result<Option<HostPmu>, Error> {
+    if asked == Some(SourceKind::Clock) {
+        return Ok(None);
+    }
+    match HostPmu::probe() {
+        Ok(pmu) => {
+            if pmu.cpus().is_some() {
+                log::info!(
+                    "this host's CPU is hybrid, so the vCPUs are pinned to its performance cores"
+                );
+            }
+            Ok(Some(pmu))
+        }
+        Err(why) if asked.is_some() => Err(Error::NoHardware(why)),
+        Err(why) => {
+            log::warn!("using source=clock, which has cycles only, estimated from run time: {why}");
+            Ok(None)
+        }
+    }
+}
+
+/// By default the guest gets as many counters as can run at once. Its own perf then does
+/// any multiplexing, and shows it beside each count.
+fn choose_layout(vendor: Vendor, asked: Option<u8>, host_pmu: Option<&HostPmu>) -> Result<Layout> {
+    const CLOCK_COUNTERS: u8 = 6;
+    let Some(pmu) = host_pmu else {
+        let clock = Clock::new(1, KICK).to("create the clock source")?;
+        return Ok(Layout::new(vendor, asked.unwrap_or(CLOCK_COUNTERS), &clock));
+    };
+    let source = Hardware::new(pmu.clone(), KICK);
+    let general = asked.unwrap_or_else(|| {
+        // The guest's fixed counters take general ones of a host that has none.
+        let borrowed = match host_vendor() {
+            Some(Vendor::Intel) => 0,
+            _ => Layout::new(vendor, 0, &source).fixed(),
+        };
+        pmu.free_counters().saturating_sub(borrowed)
+    });
+    Ok(Layout::new(vendor, general, &source))
+}
+
+fn filter_msrs(vm: &VmFd, layout: &Layout, hooks: &Hooks) -> Result<()> {
+    // A clear bit makes an exit. KVM reads the bitmap in whole longs.
+    const ALL_EXIT: [u8; 8] = [0; 8];
+    let registers = layout
+        .msr_ranges()
+        .iter()
+        .map(|msrs| (msrs, MsrFilterRangeFlags::all()));
+    let aliases = hooks
+        .rdpmc_aliases()
+        .iter()
+        .map(|msrs| (msrs, MsrFilterRangeFlags::READ));
+    let ranges: Vec<_> = (registers.chain(aliases))
+        .map(|(msrs, flags)| MsrFilterRange {
+            flags,
+            base: *msrs.start(),
+            msr_count: msrs.end() - msrs.start() + 1,
+            bitmap: &ALL_EXIT,
+        })
+        .collect();
+    enable_cap(vm, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER)
+        .and_then(|()| vm.set_msr_filter(MsrFilterDefaultAction::ALLOW, &ranges))
+        .to("trap the PMU's registers")
+}

@@ -1,0 +1,241 @@
+//! The options of `--vpmu`.
+
+use std::fmt;
+use std::str::FromStr;
+
+use vpmu_core::{Identity, Layout, Vendor};
+
+/// Where counts come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SourceKind {
+    /// The host's counters.
+    Hardware,
+    /// The vCPU's run time, which gives cycles only.
+    Clock,
+}
+
+impl fmt::Display for SourceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(name_of(SOURCES, *self))
+    }
+}
+
+/// What to do when a count falls short of the truth.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnLoss {
+    /// Say so, and go on.
+    #[default]
+    Warn,
+    /// Say so, and end the machine.
+    Fail,
+}
+
+/// The vPMU that the user asked for. What is `None` is chosen to suit the host.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct VpmuOptions {
+    /// Whose PMU the guest sees.
+    pub model: Option<Vendor>,
+    /// Where counts come from.
+    pub source: Option<SourceKind>,
+    /// How many general counters the guest sees.
+    pub counters: Option<u8>,
+    /// The CPU that the guest is told it has.
+    pub cpu: Option<Identity>,
+    /// What a loss leads to.
+    pub on_loss: OnLoss,
+}
+
+const KEYS: [&str; 6] = ["model", "source", "counters", "cpu", "bts", "on-loss"];
+const MODELS: &[(&str, Vendor)] = &[("intel", Vendor::Intel), ("amd", Vendor::Amd)];
+const SOURCES: &[(&str, SourceKind)] = &[
+    ("hardware", SourceKind::Hardware),
+    ("clock", SourceKind::Clock),
+];
+const CPUS: &[(&str, Identity)] = &[
+    ("skylake", Identity::Skylake),
+    ("sapphire-rapids", Identity::SapphireRapids),
+];
+const ON_LOSS: &[(&str, OnLoss)] = &[("warn", OnLoss::Warn), ("fail", OnLoss::Fail)];
+
+/// Why the options make no sense.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ParseError {
+    #[error("there is no vPMU option {0:?}; {1}")]
+    Key(String, Choices),
+    #[error("{0} cannot be {1:?}; {2}")]
+    Value(&'static str, String, Choices),
+    #[error("{0} is given twice; keep one")]
+    Repeated(&'static str),
+    #[error("counters={0} is out of range; the intel model has 2 to 8, and the amd model 1 to 6")]
+    Counters(String),
+    #[error("cpu= names an Intel CPU, which cannot have the amd model; leave one of them out")]
+    CpuOfOtherVendor,
+}
+
+/// What could have been typed instead.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Choices {
+    all: Vec<&'static str>,
+    nearest: Option<&'static str>,
+}
+
+impl Choices {
+    fn new(typed: &str, all: Vec<&'static str>) -> Self {
+        let distance = |name: &&str| strsim::damerau_levenshtein(typed, name);
+        let nearest = all.iter().copied().min_by_key(distance);
+        let nearest = nearest.filter(|name| distance(name) <= 2.min(name.len() / 2));
+        Self { all, nearest }
+    }
+}
+
+impl fmt::Display for Choices {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.nearest {
+            Some(name) => write!(f, "did you mean `{name}`?"),
+            None => write!(f, "choose from: {}", self.all.join(", ")),
+        }
+    }
+}
+
+fn choose<T: Copy>(
+    key: &'static str,
+    typed: &str,
+    table: &[(&'static str, T)],
+) -> Result<T, ParseError> {
+    let found = table.iter().find(|(name, _)| *name == typed);
+    found.map(|&(_, value)| value).ok_or_else(|| {
+        let names = table.iter().map(|&(name, _)| name).collect();
+        ParseError::Value(key, typed.into(), Choices::new(typed, names))
+    })
+}
+
+fn name_of<T: PartialEq>(table: &[(&'static str, T)], value: T) -> &'static str {
+    table
+        .iter()
+        .find(|(_, known)| *known == value)
+        .map_or("", |(name, _)| name)
+}
+
+impl VpmuOptions {
+    /// The options, for `--help`.
+    pub const HELP: &str = "\
+Give the guest performance counters. OPTIONS are comma-separated:
+  model=intel|amd                the PMU that the guest sees [default: the host's vendor]
+  source=hardware|clock          where counts come from [default: hardware, else clock]
+  counters=N                     general counters per vCPU [default: what the host has free]
+  cpu=skylake|sapphire-rapids    claim to be this Intel CPU [default: the host's]
+  on-loss=warn|fail              when a count is short or an estimate [default: warn]";
+
+    /// The model that the options name or imply.
+    pub(super) fn vendor(&self) -> Option<Vendor> {
+        self.model.or(self.cpu.map(Identity::vendor))
+    }
+
+    pub(super) fn check(&self, vendor: Vendor) -> Result<(), ParseError> {
+        if self.cpu.is_some_and(|cpu| cpu.vendor() != vendor) {
+            return Err(ParseError::CpuOfOtherVendor);
+        }
+        match self.counters {
+            Some(count) if !Layout::general_range(vendor).contains(&count) => {
+                Err(ParseError::Counters(count.to_string()))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl FromStr for VpmuOptions {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let mut options = Self::default();
+        let mut seen = Vec::new();
+        let text = text.to_ascii_lowercase().replace('_', "-");
+        for option in text
+            .split(',')
+            .map(str::trim)
+            .filter(|option| !option.is_empty())
+        {
+            let (key, value) = option.split_once('=').unwrap_or((option, ""));
+            let (key, value) = (key.trim(), value.trim());
+            let Some(key) = KEYS.into_iter().find(|known| *known == key) else {
+                return Err(ParseError::Key(key.into(), Choices::new(key, KEYS.into())));
+            };
+            if seen.contains(&key) {
+                return Err(ParseError::Repeated(key));
+            }
+            seen.push(key);
+            match key {
+                "model" => options.model = Some(choose(key, value, MODELS)?),
+                "source" => options.source = Some(choose(key, value, SOURCES)?),
+                "cpu" => options.cpu = Some(choose(key, value, CPUS)?),
+                "on-loss" => options.on_loss = choose(key, value, ON_LOSS)?,
+                "bts" => choose(key, value, &[("off", ())])?,
+                _ => {
+                    let count = value
+                        .parse()
+                        .map_err(|_| ParseError::Counters(value.escape_debug().to_string()))?;
+                    options.counters = Some(count);
+                }
+            }
+        }
+        // With no model named, the host will decide; refuse now only what suits neither.
+        match options.vendor() {
+            Some(vendor) => options.check(vendor)?,
+            None => options
+                .check(Vendor::Intel)
+                .or_else(|_| options.check(Vendor::Amd))?,
+        }
+        Ok(options)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn complaint(text: &str) -> String {
+        text.parse::<VpmuOptions>().unwrap_err().to_string()
+    }
+
+    #[test]
+    fn reads_options_as_people_type_them() {
+        let expected = VpmuOptions {
+            model: Some(Vendor::Amd),
+            source: Some(SourceKind::Clock),
+            counters: Some(3),
+            cpu: None,
+            on_loss: OnLoss::Fail,
+        };
+        assert_eq!(
+            "Model=AMD, source = clock,counters=3,on_loss=fail,".parse(),
+            Ok(expected)
+        );
+        assert_eq!("".parse(), Ok(VpmuOptions::default()));
+    }
+
+    #[test]
+    fn mistakes_get_a_remedy() {
+        assert!(complaint("modle=amd").ends_with("did you mean `model`?"));
+        assert!(complaint("source=hardwear").ends_with("did you mean `hardware`?"));
+        assert!(complaint("model=arm64").ends_with("choose from: intel, amd"));
+        assert!(complaint("model=amd,counters=7").contains("1 to 6"));
+        assert!(complaint("counters=many").contains("2 to 8"));
+        assert!(complaint("model=amd,model=intel").contains("twice"));
+        assert!(complaint("model=amd,cpu=skylake").contains("Intel CPU"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn complaints_are_inert_text(text in "(model|counters|cpu|[=,\u{1b}\n9é])*") {
+            if let Err(error) = text.parse::<VpmuOptions>() {
+                prop_assert!(!error.to_string().contains(char::is_control));
+            }
+        }
+    }
+}
