@@ -1,7 +1,14 @@
 //! The `tallyvm` command. The same executable is also the guest's init and the file server.
 
+mod doctor;
 mod lab;
 mod logger;
+mod process;
+mod ps;
+mod run;
+mod stop;
+mod text;
+mod units;
 
 use std::process::ExitCode;
 
@@ -20,6 +27,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Boot a guest and run a command in it
+    Run(Box<run::Args>),
+    /// List running VMs
+    Ps(ps::Args),
+    /// End a VM and wait until it is gone
+    Stop(stop::Args),
+    /// Say what this host can do, and how to mend each lack
+    Doctor(doctor::Args),
     /// Run a command on an emulated KVM host
     Lab(lab::Args),
 }
@@ -51,6 +66,10 @@ fn main() -> ExitCode {
         },
     };
     let result = match cli.command {
+        Command::Run(args) => run::run(&args),
+        Command::Ps(args) => ps::run(&args),
+        Command::Stop(args) => stop::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Lab(args) => lab::run(args),
     };
     result.unwrap_or_else(|error| {

@@ -1,0 +1,23 @@
+//! This process's standard output, and what the kernel says of its state.
+
+use std::fs;
+use std::io::{self, Write};
+
+use anyhow::Context;
+
+/// Unlike `print!`, this does not panic before `| head`.
+pub(crate) fn print(text: &str) -> anyhow::Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("cannot write to standard output"),
+    }
+}
+
+/// One of the hexadecimal fields of proc_pid_status(5), or 0 if it cannot be read.
+pub(crate) fn status_mask(field: &str) -> u64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    (status.lines())
+        .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))
+        .and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
+        .unwrap_or(0)
+}

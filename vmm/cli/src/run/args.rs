@@ -1,0 +1,217 @@
+//! The options of `tallyvm run`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::thread;
+use std::time::Duration;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use nix::unistd::{self, Gid, Group, Uid};
+use tallyvm_images::layout::Share;
+use tallyvm_images::session::User;
+use tallyvm_machine::control::Name;
+use tallyvm_machine::{MAX_CPUS, VpmuOptions};
+
+use crate::units::{parse_size, parse_time};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Give the guest performance counters (--help lists the options)
+    #[arg(long, value_name = "OPTIONS", long_help = vpmu_help(), value_parser = parse_vpmu)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "")]
+    pub(super) vpmu: Option<Typed<VpmuOptions>>,
+
+    /// Number of vCPUs
+    #[arg(long, value_name = "N", default_value_t = default_cpus(), value_parser = parse_cpus)]
+    pub(super) cpus: u8,
+
+    /// Guest memory
+    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = parse_size)]
+    pub(super) memory: u64,
+
+    /// The name for `ps` and `stop` [default: a short unique one]
+    #[arg(long)]
+    pub(super) name: Option<Name>,
+
+    /// End the VM this long after it starts to boot, and exit with 124
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub(super) timeout: Option<Duration>,
+
+    /// Show the guest's console and what tallyvm is doing
+    #[arg(long, short)]
+    pub(super) verbose: bool,
+
+    /// Boot this bzImage, ELF or multiboot kernel
+    #[arg(long, value_name = "FILE")]
+    pub(super) kernel: Option<PathBuf>,
+
+    /// Boot this initrd, which sees nothing of the host but --share
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["command", "user"])]
+    pub(super) initrd: Option<PathBuf>,
+
+    /// Add to the kernel's command line
+    #[arg(long, value_name = "ARGS", allow_hyphen_values = true)]
+    pub(super) append: Vec<String>,
+
+    /// Write the guest's serial console to this file
+    #[arg(long, value_name = "FILE")]
+    pub(super) console: Option<PathBuf>,
+
+    /// Run the command as USER[:GROUP], by name or number [default: you]
+    #[arg(long, value_parser = parse_user)]
+    pub(super) user: Option<Typed<User>>,
+
+    /// Share a host folder with the guest
+    #[arg(long, value_name = "HOST[:GUEST][,ro]")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(|text| Share::parse(&text)))]
+    pub(super) share: Vec<Share>,
+
+    /// Write the VM's model, source, losses and exit to this file as JSON when it ends
+    #[arg(long, value_name = "FILE")]
+    pub(super) summary: Option<PathBuf>,
+
+    /// When to run on an emulated KVM host; auto does so where there is no usable KVM
+    #[arg(long, value_name = "WHEN", value_enum, default_value_t = When::Auto)]
+    pub(super) lab: When,
+
+    /// The command to run in the guest [default: your shell]
+    #[arg(trailing_var_arg = true)]
+    pub(super) command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub(super) enum When {
+    Auto,
+    Never,
+    Always,
+}
+
+/// A value and the words that it was parsed from, for passing on to the tallyvm in a lab.
+#[derive(Clone)]
+pub(super) struct Typed<T> {
+    pub(super) value: T,
+    pub(super) text: String,
+}
+
+impl Args {
+    pub(super) fn vpmu(&self) -> Option<&VpmuOptions> {
+        self.vpmu.as_ref().map(|vpmu| &vpmu.value)
+    }
+}
+
+fn vpmu_help() -> String {
+    format!(
+        "Give the guest performance counters\n\n{}",
+        VpmuOptions::HELP.trim_end()
+    )
+}
+
+fn default_cpus() -> u8 {
+    thread::available_parallelism().map_or(1, |cpus| cpus.get().min(2) as u8)
+}
+
+fn parse_cpus(text: &str) -> Result<u8, String> {
+    let cpus = text
+        .parse()
+        .ok()
+        .filter(|cpus| (1..=MAX_CPUS).contains(cpus));
+    cpus.ok_or_else(|| format!("a guest has 1 to {MAX_CPUS} vCPUs"))
+}
+
+fn parse_vpmu(text: &str) -> Result<Typed<VpmuOptions>, String> {
+    let value = text
+        .parse::<VpmuOptions>()
+        .map_err(|error| error.to_string())?;
+    Ok(Typed {
+        value,
+        text: text.into(),
+    })
+}
+
+/// The guest has the host's accounts, so they are looked up here. A bare number needs none.
+fn parse_user(text: &str) -> Result<Typed<User>, String> {
+    let (user, group) = text
+        .split_once(':')
+        .map_or((text, None), |(u, g)| (u, Some(g)));
+    let number = |text: &str| text.parse().ok().filter(|&id| id != u32::MAX);
+
+    let account = match number(user) {
+        Some(uid) => unistd::User::from_uid(Uid::from_raw(uid)),
+        None => unistd::User::from_name(user),
+    };
+    let mut value = match (account, number(user)) {
+        (Ok(Some(account)), _) => {
+            let name = std::ffi::CString::new(account.name).unwrap_or_default();
+            let groups = unistd::getgrouplist(&name, account.gid).unwrap_or_default();
+            User {
+                uid: account.uid.as_raw(),
+                gid: account.gid.as_raw(),
+                groups: groups.into_iter().map(Gid::as_raw).collect(),
+            }
+        }
+        (_, Some(uid)) => User {
+            uid,
+            gid: uid,
+            groups: Vec::new(),
+        },
+        _ => return Err("there is no such user; `getent passwd` lists them".into()),
+    };
+    if let Some(group) = group {
+        let by_name = || Some(Group::from_name(group).ok()??.gid.as_raw());
+        value.gid = (number(group).or_else(by_name))
+            .ok_or("there is no such group; `getent group` lists them")?;
+    }
+    Ok(Typed {
+        value,
+        text: text.into(),
+    })
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use clap::{Args as _, FromArgMatches};
+
+    use super::*;
+
+    pub(in crate::run) fn parse<T: Into<OsString> + Clone>(
+        words: impl IntoIterator<Item = T>,
+    ) -> Result<Args, clap::Error> {
+        let command = Args::augment_args(clap::Command::new("run").no_binary_name(true));
+        Args::from_arg_matches(&command.try_get_matches_from(words)?)
+    }
+
+    #[test]
+    fn a_bare_vpmu_takes_no_word_from_the_command() {
+        for line in ["--vpmu -- perf --cpus 9", "--vpmu perf --cpus 9"] {
+            let args = parse(line.split(' ')).unwrap();
+            assert!(args.vpmu().is_some());
+            assert_eq!(args.command, ["perf", "--cpus", "9"]);
+        }
+    }
+
+    #[test]
+    fn mistakes_are_usage_errors() {
+        for line in [
+            "--vpum",
+            "--vpmu=modle=amd",
+            "--cpus 0",
+            "--cpus 256",
+            "--name ../x",
+            "--share a:b",
+            "--user no-such-user",
+            "--user root:no-such-group",
+            "--initrd x -- true",
+        ] {
+            assert!(parse(line.split(' ')).is_err(), "{line}");
+        }
+    }
+
+    #[test]
+    fn users_by_name_and_number() {
+        let ids = |text| parse_user(text).map(|user| (user.value.uid, user.value.gid));
+        assert_eq!(ids("root"), Ok((0, 0)));
+        assert_eq!(ids("root:7"), Ok((0, 7)));
+        assert_eq!(ids("54321"), Ok((54321, 54321)));
+        assert_eq!(ids("54321:root"), Ok((54321, 0)));
+    }
+}

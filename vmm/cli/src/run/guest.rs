@@ -1,0 +1,148 @@
+//! What is to be booted: the kernel, its command line, and the folders that the guest sees.
+
+use std::env;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use tallyvm_images::layout::{Export, Layout};
+use tallyvm_images::session::Plan;
+use tallyvm_images::{Cache, Kernel, init, initramfs};
+use tallyvm_machine::KernelKind;
+
+use super::Args;
+use crate::units::{MIB, format_size};
+
+/// Below this, Linux dies before it can say why.
+const LINUX_MIN_MEMORY: u64 = 128 * MIB;
+/// A panic or a reboot ends the VM, through the keyboard controller's reset line.
+const LINUX_ARGS: &str = "console=ttyS0 reboot=k panic=-1";
+
+pub(super) enum Kind {
+    /// Linux with our init, which runs a command.
+    Session(Box<Plan>),
+    /// Linux with the user's initrd.
+    OwnInitrd,
+    BareMetal,
+}
+
+/// A guest whose options have been checked.
+pub(super) struct Guest<'a> {
+    pub(super) args: &'a Args,
+    pub(super) kind: Kind,
+    pub(super) exports: Vec<Export>,
+}
+
+pub(super) struct BootFiles {
+    pub(super) kernel: PathBuf,
+    pub(super) initrd: Option<PathBuf>,
+}
+
+impl<'a> Guest<'a> {
+    /// Finds the mistakes that can be found quickly.
+    pub(super) fn check(args: &'a Args) -> anyhow::Result<Self> {
+        let is_linux = match &args.kernel {
+            Some(kernel) => KernelKind::probe(kernel)?.is_linux(),
+            None => true,
+        };
+        ensure!(
+            is_linux || (args.command.is_empty() && args.user.is_none()),
+            "only Linux can run a command, and this kernel is a bare-metal one; \
+             leave the command and --user out, or pass arguments with --append"
+        );
+        ensure!(
+            !is_linux || args.memory >= LINUX_MIN_MEMORY,
+            "Linux does not boot in {}; give --memory {} or more",
+            format_size(args.memory),
+            format_size(LINUX_MIN_MEMORY)
+        );
+        if let Some(initrd) = &args.initrd {
+            check_initrd(initrd)?;
+        }
+
+        let (kind, exports) = match (is_linux, &args.initrd) {
+            (false, _) => (Kind::BareMetal, Layout::shares_only(&args.share)?),
+            (true, Some(_)) => (Kind::OwnInitrd, Layout::shares_only(&args.share)?),
+            (true, None) => {
+                let cwd = env::current_dir()
+                    .context("cannot find the current folder; change to one that exists")?;
+                let layout = Layout::new(&cwd, &args.share)?;
+                let mut plan = Plan::new(args.command.clone(), &layout);
+                if let Some(user) = &args.user {
+                    plan.user = user.value.clone();
+                }
+                (Kind::Session(Box::new(plan)), layout.exports)
+            }
+        };
+        Ok(Self {
+            args,
+            kind,
+            exports,
+        })
+    }
+
+    /// Fetches and builds whatever the cache lacks.
+    pub(super) fn boot_files(&self, emulated: bool) -> anyhow::Result<BootFiles> {
+        let Args {
+            kernel: named,
+            initrd,
+            ..
+        } = self.args;
+        let needs_our_init = matches!(self.kind, Kind::Session(_));
+        if let Some(kernel) = named
+            && !needs_our_init
+        {
+            return Ok(BootFiles {
+                kernel: kernel.clone(),
+                initrd: initrd.clone(),
+            });
+        }
+
+        let cache = Cache::open()?;
+        let linux = match named {
+            Some(path) => Kernel::from_file(&cache, path)?,
+            None => Kernel::find_default(&cache)?,
+        };
+        let kernel = match named {
+            Some(path) => path.clone(),
+            // An emulated CPU takes seconds to decompress a bzImage.
+            None if emulated => linux.elf(&cache)?,
+            None => linux.image().to_owned(),
+        };
+        let initrd = match initrd {
+            Some(path) => path.clone(),
+            None => initramfs::build(&cache, &linux)?,
+        };
+        Ok(BootFiles {
+            kernel,
+            initrd: Some(initrd),
+        })
+    }
+
+    /// The kernel's command line. The user's words come last, so that they win.
+    pub(super) fn cmdline(&self) -> String {
+        let mut words = match self.kind {
+            Kind::Session(_) => vec![LINUX_ARGS, init::KERNEL_ARGS],
+            Kind::OwnInitrd => vec![LINUX_ARGS],
+            Kind::BareMetal => vec![],
+        };
+        // Each byte on the console costs VM exits. A panic makes the kernel talk regardless.
+        let has_reader = self.args.verbose || self.args.console.is_some();
+        if !has_reader && !matches!(self.kind, Kind::BareMetal) {
+            words.push("quiet");
+        }
+        words.extend(self.args.append.iter().map(String::as_str));
+        words.join(" ")
+    }
+}
+
+fn check_initrd(path: &Path) -> anyhow::Result<()> {
+    let unreadable = || format!("cannot read the initrd {}", path.display());
+    // Opening a FIFO would block.
+    ensure!(
+        path.metadata().with_context(unreadable)?.is_file(),
+        "the initrd {} is not a regular file; give --initrd a cpio archive",
+        path.display()
+    );
+    File::open(path).map(drop).with_context(unreadable)
+}

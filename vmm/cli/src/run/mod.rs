@@ -1,0 +1,116 @@
+//! `tallyvm run`: one VM, from its options to its exit status.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `guest` | checks what is to be booted, and finds or builds its files |
+//! | `on_kvm`, `in_lab` | run it here, or hand it to another tallyvm in a lab |
+//! | `supervisor` | answers signals and the control socket meanwhile |
+//! | `summary` | says how it ended |
+
+mod args;
+mod console;
+mod guest;
+mod in_lab;
+mod on_kvm;
+mod summary;
+mod supervisor;
+mod terminal;
+
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{anyhow, bail};
+use tallyvm_images::lab::Flavour;
+use tallyvm_machine::SourceKind;
+use tallyvm_machine::control::{self, Claim};
+use tallyvm_machine::host::{self, Kvm};
+
+pub(crate) use args::Args;
+use args::When;
+use guest::Guest;
+use summary::{Ending, Reason};
+use supervisor::Supervisor;
+
+/// Where the VM runs.
+enum Place {
+    Here,
+    Lab { because: String },
+}
+
+pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    if args.verbose {
+        log::set_max_level(log::LevelFilter::Debug);
+    }
+    // Whatever can be refused is refused before anything slow starts. The name goes before the
+    // files, which may be those of the VM that has it.
+    let guest = Guest::check(args)?;
+    let place = choose_place(args)?;
+    let claim = Claim::new(args.name.clone())?;
+    let summary_file = create(args.summary.as_deref(), "summary")?;
+    let console_file = create(args.console.as_deref(), "console")?;
+
+    let emulated = matches!(place, Place::Lab { .. }) || Flavour::current().is_some();
+    let supervisor = Supervisor::start(args, claim.name().clone(), emulated, summary_file)?;
+    let control = control::Server::start(claim, supervisor.clone())?;
+
+    let result = match place {
+        Place::Here => on_kvm::run(&guest, &supervisor, console_file),
+        Place::Lab { because } => {
+            in_lab::run(&guest, &supervisor, console_file, control.claim(), &because)
+        }
+    };
+    let summary = result.unwrap_or_else(|error| {
+        log::error!("{error:#}");
+        supervisor.summarise(Ending::failure(Reason::Error))
+    });
+    supervisor.publish(&summary)?;
+    // `tallyvm stop` returns when the name is free, so that comes last.
+    drop(control);
+    Ok(summary.exit.status.into())
+}
+
+fn choose_place(args: &Args) -> anyhow::Result<Place> {
+    let in_a_lab = Flavour::current().is_some();
+    let because = match args.lab {
+        When::Always if in_a_lab => bail!("this is a lab already; leave --lab always out"),
+        When::Always => "--lab always".to_owned(),
+        when => match host::kvm() {
+            Kvm::Usable => return Ok(Place::Here),
+            Kvm::Denied(error) => return Err(error.into()),
+            Kvm::Absent(why) if in_a_lab => {
+                bail!("no usable KVM ({why}), and labs do not nest; run this outside the lab")
+            }
+            Kvm::Absent(why) if when == When::Never => {
+                bail!("no usable KVM ({why}); leave --lab never out to run on an emulated host")
+            }
+            Kvm::Absent(why) => format!("no usable KVM ({why})"),
+        },
+    };
+    if args
+        .vpmu()
+        .is_some_and(|vpmu| matches!(vpmu.source, Some(SourceKind::Hardware)))
+    {
+        bail!(
+            "{because}: the CPU would be emulated, so source=hardware is refused; leave it out, \
+             or count on the lab's modelled PMU with `tallyvm lab --pmu -- tallyvm run ...`"
+        );
+    }
+    Ok(Place::Lab { because })
+}
+
+/// Opens an output file now, so that a bad path costs no run.
+fn create(path: Option<&Path>, option: &str) -> anyhow::Result<Option<File>> {
+    let Some(path) = path else { return Ok(None) };
+    let file = OpenOptions::new()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        // It may be /dev/stdout, and so have another writer.
+        .custom_flags(libc::O_APPEND)
+        .open(path);
+    let path = path.display();
+    file.map(Some)
+        .map_err(|error| anyhow!("cannot write {path}: {error}; give --{option} another path"))
+}

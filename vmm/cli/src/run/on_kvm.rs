@@ -1,0 +1,280 @@
+//! Runs the guest on this machine's KVM.
+
+use std::fs::File;
+use std::io::{self, IsTerminal};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
+use std::{iter, thread};
+
+use tallyvm_images::session::{self, Outcome, Plan, Session};
+use tallyvm_machine::{Config, Exit, Handle, Machine, OnLoss, Share, VpmuStatus};
+use tallyvm_share::{Export, Server};
+
+use super::console::{Console, Outlets, Tail};
+use super::guest::{Guest, Kind};
+use super::summary::{Ending, Reason, Summary};
+use super::supervisor::{Running, Supervisor};
+use super::terminal::{self, Keyboard};
+use crate::logger;
+
+/// How long a stopped machine may take to wind down. A console that nobody reads never does.
+const WIND_DOWN: Duration = Duration::from_secs(3);
+
+enum Event {
+    /// The machine has stopped, and its console is written out.
+    Ended(End),
+    /// Something outside wants it stopped.
+    Interrupt(Outcome),
+}
+
+struct End {
+    exit: Result<Exit, tallyvm_machine::Error>,
+    tail: Tail,
+}
+
+pub(super) fn run(
+    guest: &Guest,
+    supervisor: &Supervisor,
+    console_file: Option<File>,
+) -> anyhow::Result<Summary> {
+    let args = guest.args;
+    let files = guest.boot_files(supervisor.is_emulated())?;
+    let (_servers, shares) = serve_exports(guest)?;
+    let (events, inbox) = mpsc::channel();
+    let console = Console::start(console_outlets(guest, console_file, events.clone())?);
+    let config = Config {
+        cpus: args.cpus,
+        memory: args.memory,
+        kernel: files.kernel,
+        initrd: files.initrd,
+        cmdline: guest.cmdline(),
+        console: Box::new(console.clone()),
+        console_input: None,
+        session: None,
+        shares,
+        vpmu: args.vpmu().cloned(),
+    };
+    log::debug!(
+        "booting {} with: {}",
+        config.kernel.display(),
+        config.cmdline
+    );
+
+    let run = Run {
+        guest,
+        supervisor,
+        console,
+        events,
+        inbox,
+    };
+    let ending = match &guest.kind {
+        Kind::Session(plan) => run.command(config, plan)?,
+        Kind::OwnInitrd | Kind::BareMetal => run.on_console(config)?,
+    };
+
+    let mut summary = supervisor.summarise(ending);
+    let must_be_lossless = args
+        .vpmu()
+        .is_some_and(|vpmu| matches!(vpmu.on_loss, OnLoss::Fail));
+    if must_be_lossless && !summary.losses.is_empty() {
+        log::error!("counts were lost, and --vpmu has on-loss=fail");
+        summary.exit = Ending::failure(Reason::CounterLoss);
+    }
+    Ok(summary)
+}
+
+fn serve_exports(guest: &Guest) -> Result<(Vec<Server>, Vec<Share>), tallyvm_share::Error> {
+    let served = guest.exports.iter().map(|export| {
+        let (path, writable) = (export.path.clone(), export.writable);
+        let (server, backend) = Server::spawn(&Export { path, writable })?;
+        let tag = export.tag.clone();
+        Ok((server, Share { tag, backend }))
+    });
+    served.collect()
+}
+
+fn console_outlets(
+    guest: &Guest,
+    file: Option<File>,
+    events: Sender<Event>,
+) -> io::Result<Outlets> {
+    let to_stdout = file.is_none() && !matches!(guest.kind, Kind::Session(_));
+    let on_failure = move |error: io::Error| {
+        if to_stdout && error.kind() == io::ErrorKind::BrokenPipe {
+            // End as any other program would before `| head`.
+            let _ = events.send(Event::Interrupt(Outcome::Interrupted(libc::SIGPIPE)));
+        } else {
+            log::warn!("the rest of the guest's console is lost: {error}");
+        }
+    };
+    Ok(Outlets {
+        file: if to_stdout {
+            Some(duplicate(io::stdout())?.into())
+        } else {
+            file
+        },
+        on_failure: Box::new(on_failure),
+        echo: guest.args.verbose && !to_stdout,
+    })
+}
+
+fn duplicate(stream: impl AsFd) -> io::Result<OwnedFd> {
+    stream.as_fd().try_clone_to_owned()
+}
+
+/// What the two ways of running a machine have in common.
+struct Run<'a> {
+    guest: &'a Guest<'a>,
+    supervisor: &'a Supervisor,
+    console: Console,
+    events: Sender<Event>,
+    inbox: Receiver<Event>,
+}
+
+impl Run<'_> {
+    /// Has our init run a command. The session has the terminal, the signals and the timeout.
+    fn command(&self, mut config: Config, plan: &Plan) -> anyhow::Result<Ending> {
+        let (port, guests_end) = UnixStream::pair()?;
+        config.session = Some(guests_end);
+        let machine = Machine::new(config)?;
+        let handle = machine.handle();
+        let mut session = Session::new(port)?;
+        if let Some(timeout) = self.guest.args.timeout {
+            session.set_timeout(timeout);
+        }
+        self.supervisor.attach(WithSession {
+            machine: handle.clone(),
+            session: session.handle(),
+        });
+
+        let session_handle = session.handle();
+        self.launch(machine, move || session_handle.guest_stopped())?;
+        let outcome = session.run(plan.clone(), || handle.serves_user_rdpmc());
+        match (outcome, self.wind_down(&handle)) {
+            (Ok(Outcome::Vanished), Some(end)) => self.judge(end),
+            // A guest that dies in mid-message breaks the protocol, but that is not the news.
+            (Err(_), Some(end)) if !matches!(end.exit, Ok(Exit::Stopped)) => self.judge(end),
+            (outcome, _) => Ok(Ending::announce(&outcome?)),
+        }
+    }
+
+    /// Runs a guest whose serial console is all that we have of it.
+    fn on_console(&self, mut config: Config) -> anyhow::Result<Ending> {
+        let wants_keys = matches!(self.guest.kind, Kind::OwnInitrd) && terminal::is_foreground();
+        if wants_keys || !io::stdin().is_terminal() {
+            config.console_input = Some(duplicate(io::stdin())?);
+        }
+        let machine = Machine::new(config)?;
+        let handle = machine.handle();
+        self.supervisor.attach(OnConsole {
+            machine: handle.clone(),
+            events: self.events.clone(),
+        });
+        let _keyboard = wants_keys.then(Keyboard::grab);
+
+        self.launch(machine, || ())?;
+        let timeout = self.guest.args.timeout.unwrap_or(Duration::MAX);
+        let outcome = match self.inbox.recv_timeout(timeout) {
+            Ok(Event::Ended(end)) => return self.judge(end),
+            Ok(Event::Interrupt(outcome)) => outcome,
+            Err(_) => Outcome::TimedOut,
+        };
+        self.wind_down(&handle);
+        Ok(Ending::announce(&outcome))
+    }
+
+    /// Runs the machine on a thread of its own, which calls `on_end` and sends [`Event::Ended`].
+    fn launch(&self, machine: Machine, on_end: impl FnOnce() + Send + 'static) -> io::Result<()> {
+        let (console, events) = (self.console.clone(), self.events.clone());
+        let run = move || {
+            let exit = machine.run();
+            on_end();
+            let tail = console.drain();
+            let _ = events.send(Event::Ended(End { exit, tail }));
+        };
+        thread::Builder::new()
+            .name("machine".into())
+            .spawn(run)
+            .map(drop)
+    }
+
+    fn wind_down(&self, machine: &Handle) -> Option<End> {
+        machine.stop();
+        iter::from_fn(|| self.inbox.recv_timeout(WIND_DOWN).ok()).find_map(|event| match event {
+            Event::Ended(end) => Some(end),
+            Event::Interrupt(_) => None,
+        })
+    }
+
+    /// What it means that the machine ended by itself.
+    fn judge(&self, End { exit, tail }: End) -> anyhow::Result<Ending> {
+        let has_command = matches!(self.guest.kind, Kind::Session(_));
+        let panic = tail
+            .panic
+            .filter(|_| !matches!(self.guest.kind, Kind::BareMetal));
+        let (reason, complaint) = match (exit?, panic) {
+            (Exit::CounterLoss, _) => return Ok(Ending::failure(Reason::CounterLoss)),
+            (Exit::Reset | Exit::TripleFault, Some(line)) => {
+                (Reason::Panic, format!("the guest panicked: {line}"))
+            }
+            (Exit::TripleFault, None) => (
+                Reason::TripleFault,
+                "the guest crashed with a triple fault".into(),
+            ),
+            _ if has_command => (
+                Reason::Vanished,
+                "the guest shut down before the command ended".into(),
+            ),
+            (Exit::Code(status), _) => return Ok(Ending::new(Reason::Exited, status)),
+            (Exit::PowerOff, _) => return Ok(Ending::new(Reason::PowerOff, 0)),
+            (Exit::Reset, None) => return Ok(Ending::new(Reason::Reset, 0)),
+            (Exit::Stopped, _) => return Ok(Ending::announce(&Outcome::Cancelled)),
+        };
+        if has_command && !self.guest.args.verbose && !tail.lines.is_empty() {
+            log::error!("the guest's console ends with:");
+            for line in &tail.lines {
+                logger::write_lines(&format!("  {line}\n"));
+            }
+        }
+        log::error!("{complaint}");
+        Ok(Ending::failure(reason))
+    }
+}
+
+struct WithSession {
+    machine: Handle,
+    session: session::Handle,
+}
+
+impl Running for WithSession {
+    fn observe(&self) -> (bool, Option<VpmuStatus>) {
+        (true, self.machine.vpmu())
+    }
+
+    fn stop(&self) {
+        self.session.cancel();
+    }
+}
+
+struct OnConsole {
+    machine: Handle,
+    events: Sender<Event>,
+}
+
+impl Running for OnConsole {
+    fn observe(&self) -> (bool, Option<VpmuStatus>) {
+        (true, self.machine.vpmu())
+    }
+
+    fn stop(&self) {
+        let _ = self.events.send(Event::Interrupt(Outcome::Cancelled));
+    }
+
+    fn signal(&self, number: i32) {
+        let _ = self
+            .events
+            .send(Event::Interrupt(Outcome::Interrupted(number)));
+    }
+}

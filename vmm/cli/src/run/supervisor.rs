@@ -1,0 +1,150 @@
+//! Stands for the VM towards signals and the control socket, from before it exists until it ends.
+
+use std::fs::File;
+use std::io::Write;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+use std::{process, thread};
+
+use anyhow::Context;
+use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tallyvm_images::session::Outcome;
+use tallyvm_machine::VpmuStatus;
+use tallyvm_machine::control::{Name, Request, Response, Service, Status};
+
+use super::Args;
+use super::summary::{Ending, Summary};
+use crate::process::status_mask;
+
+/// A VM that has been created, wherever it is.
+pub(super) trait Running: Send + Sync {
+    /// Whether the guest has begun to boot, and the state of its PMU.
+    fn observe(&self) -> (bool, Option<VpmuStatus>);
+
+    /// Ends it, on behalf of `tallyvm stop`.
+    fn stop(&self);
+
+    /// tallyvm has caught a signal. A session catches its own, to pass them to the command.
+    fn signal(&self, _number: i32) {}
+}
+
+pub(super) struct Supervisor {
+    name: Name,
+    cpus: u8,
+    memory: u64,
+    emulated: bool,
+    since: Instant,
+    vm: Mutex<Option<Arc<dyn Running>>>,
+    summary_file: Mutex<Option<File>>,
+}
+
+impl Supervisor {
+    /// From here on the process catches the signals that would end it.
+    pub(super) fn start(
+        args: &Args,
+        name: Name,
+        emulated: bool,
+        summary_file: Option<File>,
+    ) -> anyhow::Result<Arc<Self>> {
+        let supervisor = Arc::new(Self {
+            name,
+            cpus: args.cpus,
+            memory: args.memory,
+            emulated,
+            since: Instant::now(),
+            vm: Mutex::default(),
+            summary_file: Mutex::new(summary_file),
+        });
+        let mut fatal = vec![SIGINT, SIGQUIT, SIGTERM];
+        if !is_under_nohup() {
+            fatal.push(SIGHUP);
+        }
+        let mut signals = Signals::new(fatal).context("cannot catch signals")?;
+        let this = Arc::clone(&supervisor);
+        thread::spawn(move || {
+            for number in &mut signals {
+                this.vm_or_exit(&Outcome::Interrupted(number))
+                    .signal(number);
+            }
+        });
+        Ok(supervisor)
+    }
+
+    pub(super) fn is_emulated(&self) -> bool {
+        self.emulated
+    }
+
+    /// Leaves it to `vm` to end the run. The terminal must not be changed before this.
+    pub(super) fn attach(&self, vm: impl Running + 'static) {
+        *lock(&self.vm) = Some(Arc::new(vm));
+    }
+
+    pub(super) fn summarise(&self, exit: Ending) -> Summary {
+        let (_, vpmu) = self.observe();
+        Summary::new(self.name.to_string(), self.emulated, vpmu.as_ref(), exit)
+    }
+
+    /// Writes the summary file, if one was asked for and has not been written.
+    pub(super) fn publish(&self, summary: &Summary) -> anyhow::Result<()> {
+        let mut slot = lock(&self.summary_file);
+        let Some(mut file) = slot.take() else {
+            return Ok(());
+        };
+        let json = crate::text::json(summary)?;
+        file.write_all(json.as_bytes())
+            .context("cannot write the summary")
+    }
+
+    fn observe(&self) -> (bool, Option<VpmuStatus>) {
+        let vm = lock(&self.vm).clone();
+        vm.map_or((false, None), |vm| vm.observe())
+    }
+
+    /// Until there is a VM the main thread may be deep in a download, and there is nothing to
+    /// undo, so the way to end the run is to exit.
+    fn vm_or_exit(&self, outcome: &Outcome) -> Arc<dyn Running> {
+        // The lock is held to the end, so that no VM starts meanwhile.
+        let vm = lock(&self.vm);
+        if let Some(vm) = &*vm {
+            return Arc::clone(vm);
+        }
+        let exit = Ending::announce(outcome);
+        let summary = Summary::new(self.name.to_string(), self.emulated, None, exit);
+        if let Err(error) = self.publish(&summary) {
+            log::error!("{error:#}");
+        }
+        process::exit(exit.status.into())
+    }
+}
+
+impl Service for Supervisor {
+    fn handle(&self, request: Request) -> Response {
+        match request {
+            Request::Status => {
+                let (started, vpmu) = self.observe();
+                Response::Status(Status {
+                    cpus: self.cpus,
+                    memory: self.memory,
+                    uptime: self.since.elapsed().as_secs(),
+                    started,
+                    emulated: self.emulated,
+                    vpmu,
+                })
+            }
+            Request::Stop => {
+                self.vm_or_exit(&Outcome::Cancelled).stop();
+                Response::Done
+            }
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Whether SIGHUP is ignored, which a handler would undo.
+fn is_under_nohup() -> bool {
+    status_mask("SigIgn") & (1 << (SIGHUP - 1)) != 0
+}

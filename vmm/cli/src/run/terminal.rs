@@ -1,0 +1,40 @@
+//! Lends the terminal to a guest's serial console.
+
+use std::io;
+
+use nix::sys::termios::{self, LocalFlags, SetArg, SpecialCharacterIndices, Termios};
+use nix::unistd::{getpgrp, tcgetpgrp};
+
+/// While this lives, keys reach the guest as they are typed and the guest does the echoing.
+///
+/// Unlike raw mode it leaves Ctrl-C alone, which is the only way out of such a guest.
+pub(super) struct Keyboard(Termios);
+
+impl Keyboard {
+    /// Returns nothing unless stdin is a terminal that we may read without being suspended.
+    pub(super) fn grab() -> Option<Self> {
+        if !is_foreground() {
+            return None;
+        }
+        let saved = termios::tcgetattr(io::stdin()).ok()?;
+        let mut mode = saved.clone();
+        mode.local_flags
+            .remove(LocalFlags::ICANON | LocalFlags::ECHO | LocalFlags::IEXTEN);
+        mode.control_chars[SpecialCharacterIndices::VMIN as usize] = 1;
+        mode.control_chars[SpecialCharacterIndices::VTIME as usize] = 0;
+        termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &mode).ok()?;
+        Some(Self(saved))
+    }
+}
+
+impl Drop for Keyboard {
+    fn drop(&mut self) {
+        if is_foreground() {
+            let _ = termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &self.0);
+        }
+    }
+}
+
+pub(super) fn is_foreground() -> bool {
+    tcgetpgrp(io::stdin()) == Ok(getpgrp())
+}
