@@ -1,23 +1,24 @@
 //! Starting the command on its pipes or terminal, and seeing it to its end.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs::File;
-use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::sync::Arc;
-use std::thread;
+use std::{env, io, thread};
 
+use nix::errno::Errno;
 use nix::sys::signal::{self, Signal};
 use nix::unistd::Pid;
 
 use super::{Error, Step};
-use crate::session::User;
 use crate::session::frame::{Finish, Launch, StreamId, Wiring};
 use crate::session::link::{Link, Reader, Writer, pump};
 use crate::session::terminal::{Terminal, WindowSize};
+use crate::session::{Plan, User};
 use crate::sys;
 
 /// The guest's ends of the command's streams. However the set-up goes, the host sees each one end.
@@ -95,7 +96,7 @@ pub(super) fn spawn(launch: &Launch, streams: Streams) -> Result<io::Result<Runn
     let copy = |file: &File| file.try_clone().step("duplicate a stream");
 
     let Some((program, arguments)) = plan.command.split_first() else {
-        return Ok(Err(io::Error::from_raw_os_error(libc::ENOENT)));
+        return Ok(Err(Errno::ENOENT.into()));
     };
     let mut command = Command::new(program);
     command
@@ -107,10 +108,20 @@ pub(super) fn spawn(launch: &Launch, streams: Streams) -> Result<io::Result<Runn
         .stderr(copy(&ends[&wiring.stderr])?);
     let terminal = pty.as_ref().map(|pty| copy(&pty.slave)).transpose()?;
     sys::log_in(&mut command, &plan.user, terminal);
-    Ok(command.spawn().map(|child| Running {
-        pid: Pid::from_raw(child.id().cast_signed()),
-        pty,
-    }))
+    Ok(match command.spawn() {
+        Ok(child) => {
+            let pid = Pid::from_raw(child.id().cast_signed());
+            Ok(Running { pid, pty })
+        }
+        // execvp reports a folder on the PATH that it may not search; a shell says "not found".
+        Err(_) if is_absent(program, plan) => Err(Errno::ENOENT.into()),
+        Err(error) => Err(error),
+    })
+}
+
+fn is_absent(program: &OsStr, plan: &Plan) -> bool {
+    let lacks = |path| env::split_paths(path).all(|folder| !folder.join(program).exists());
+    !program.as_encoded_bytes().contains(&b'/') && plan.var("PATH").is_some_and(lacks)
 }
 
 /// The command, which leads a session and a process group of its own.

@@ -14,6 +14,8 @@ const SHELF: Shelf = Shelf {
     name: "qemu",
     keep: 3,
 };
+/// The folder in an entry where the build takes place.
+const WORK: &str = "work";
 const OVERRIDE_VAR: &str = "TALLYVM_LAB_QEMU";
 
 /// The release that the hooks apply to.
@@ -87,10 +89,17 @@ pub(super) fn find(cache: &Cache) -> Option<PathBuf> {
 
 pub(super) fn find_or_build(cache: &Cache) -> Result<PathBuf, Error> {
     match overridden() {
-        Some(path) if path.is_file() => Ok(path),
-        Some(path) => Err(Error::Override(path)),
-        None => Ok(cache.find_or_build(SHELF, &key(), build)?.join(PROGRAM)),
+        Some(path) if path.is_file() => return Ok(path),
+        Some(path) => return Err(Error::Override(path)),
+        None => {}
     }
+    let entry = cache.find_or_build(SHELF, &key(), build)?;
+    // Deleting the tree can take a minute, in which an interruption must not cost the build.
+    if entry.join(WORK).exists() {
+        let _progress = Progress::start("deleting QEMU's build tree");
+        let _ = fs::remove_dir_all(entry.join(WORK));
+    }
+    Ok(entry.join(PROGRAM))
 }
 
 fn overridden() -> Option<PathBuf> {
@@ -105,7 +114,7 @@ fn key() -> String {
 fn build(entry: &Path) -> Result<(), Error> {
     check_needs()?;
     log::info!("building QEMU with the PMU model; this takes some minutes, once");
-    let work = entry.join("work");
+    let work = entry.join(WORK);
     let (source, objects) = (work.join("qemu"), work.join("objects"));
     let full = cache::Error::at(entry);
 
@@ -123,8 +132,7 @@ fn build(entry: &Path) -> Result<(), Error> {
 
     fs::create_dir(&objects).map_err(&full)?;
     compile(&source, &objects)?;
-    fs::rename(objects.join(PROGRAM), entry.join(PROGRAM)).map_err(&full)?;
-    Ok(fs::remove_dir_all(work).map_err(&full)?)
+    Ok(fs::rename(objects.join(PROGRAM), entry.join(PROGRAM)).map_err(&full)?)
 }
 
 fn check_needs() -> Result<(), Error> {

@@ -1,9 +1,9 @@
 //! The emulated machine: QEMU's command line, its process and its file servers.
 
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::{env, io};
 
 use nix::sys::signal::Signal;
@@ -21,8 +21,9 @@ pub(super) const FIRMWARE: [&str; 2] = ["/usr/share/qemu", "/usr/share/seabios"]
 const SKID_VAR: &str = "TALLYVM_LAB_SKID";
 
 /// QEMU emulates no XSAVEC, without which KVM gives its guests wrong XSAVE sizes. So the CPU has
-/// no XSAVE, and nothing that depends on it.
-const CPU: &str = "EPYC,+svm,+npt,+vgif,-xsave,-xsaveopt,-xsavec,-xgetbv1,-avx,-avx2,-fma,-f16c";
+/// no XSAVE, and nothing that depends on it. `check=off` silently drops what else is not emulated.
+const CPU: &str =
+    "EPYC,check=off,+svm,+npt,+vgif,-xsave,-xsaveopt,-xsavec,-xgetbv1,-avx,-avx2,-fma,-f16c";
 
 /// An emulated CPU does not speculate, and the watchdog would hold one of the counters.
 const KERNEL_ARGS: &str = "console=ttyS0 mitigations=off nmi_watchdog=0 init_on_alloc=0";
@@ -147,11 +148,14 @@ impl Qemu {
     }
 
     /// The end of a sentence about a lab that has stopped: what its console last said.
-    pub(super) fn post_mortem(self) -> String {
-        drop(self.process);
+    pub(super) fn post_mortem(mut self) -> String {
+        let failed =
+            |status: &ExitStatus| !status.success() && status.signal() != Some(libc::SIGKILL);
+        let status = self.process.end().ok().filter(failed);
+        let status = status.map_or_else(String::new, |status| format!(" (QEMU: {status})"));
         match &self.console.last_lines()[..] {
-            [] => String::new(),
-            lines => format!("; its console ends:\n  {}", lines.join("\n  ")),
+            [] => status,
+            lines => format!("{status}; its console ends:\n  {}", lines.join("\n  ")),
         }
     }
 }
@@ -165,9 +169,15 @@ fn add_device(command: &mut Command, device: &str, socket: UnixStream) {
 
 struct Process(Child);
 
+impl Process {
+    fn end(&mut self) -> io::Result<ExitStatus> {
+        self.0.kill()?;
+        self.0.wait()
+    }
+}
+
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+        let _ = self.end();
     }
 }

@@ -11,6 +11,8 @@ use tallyvm_images::lab::{Config, Flavour, Lab};
 use tallyvm_images::session::Outcome;
 use tallyvm_images::{Cache, Share};
 
+use crate::units::{parse_size, parse_time};
+
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// Give the lab a PMU; the first use builds QEMU, which takes some minutes
@@ -22,11 +24,11 @@ pub(crate) struct Args {
     cpus: Option<u32>,
 
     /// Memory, such as 512M or 8G [default: 4G]
-    #[arg(long, value_name = "SIZE", value_parser = size)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<u64>,
 
     /// End the lab after this long, such as 90s or 5m, and exit with 124
-    #[arg(long, value_name = "TIME", value_parser = duration)]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     timeout: Option<Duration>,
 
     /// The lab's own kernel, as a bzImage or ELF file
@@ -75,24 +77,4 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         _ => {}
     }
     Ok(outcome.exit_code().into())
-}
-
-fn size(text: &str) -> Result<u64, &'static str> {
-    let units = [("M", 1 << 20), ("G", 1 << 30)];
-    scaled(text, &units).ok_or("write a size as in 512M or 8G")
-}
-
-fn duration(text: &str) -> Result<Duration, &'static str> {
-    let seconds = scaled(text, &[("s", 1), ("m", 60), ("h", 3600), ("", 1)]);
-    (seconds.map(Duration::from_secs)).ok_or("write a time as in 90s or 5m")
-}
-
-fn scaled(text: &str, units: &[(&str, u64)]) -> Option<u64> {
-    let read = |&(unit, scale)| {
-        text.strip_suffix(unit)?
-            .parse::<u64>()
-            .ok()?
-            .checked_mul(scale)
-    };
-    units.iter().find_map(read)
 }
