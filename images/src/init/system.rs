@@ -143,6 +143,11 @@ fn tune(launch: &Launch) -> Result<(), Error> {
         "/sys/kernel/debug/x86/nmi_longest_ns".as_ref(),
         "10000000000",
     );
+    // Lets a VMM in the lab have huge pages: faulting its guest in page by page takes seconds.
+    set_if_present(
+        "/sys/kernel/mm/transparent_hugepage/shmem_enabled".as_ref(),
+        "advise",
+    )?;
     if !launch.user_rdpmc {
         set_if_present("/sys/bus/event_source/devices/cpu/rdpmc".as_ref(), "0")?;
     }

@@ -28,6 +28,10 @@ const CPU: &str =
 /// An emulated CPU does not speculate, and the watchdog would hold one of the counters.
 const KERNEL_ARGS: &str = "console=ttyS0 mitigations=off nmi_watchdog=0 init_on_alloc=0";
 
+/// QEMU 7.2's CMPXCHG16B can leave garbage in EFLAGS, which an interrupt then makes real. Our own
+/// build mends that. Here the slab allocator, its one busy user, does without it at both levels.
+const PLAIN_KERNEL_ARGS: &str = "clearcpuid=cx16";
+
 /// Why QEMU did not start.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
@@ -61,6 +65,10 @@ impl Machine<'_> {
         let config = self.config;
         let memory = format!("{}M", config.memory >> 20);
         let quiet = if config.verbose { "" } else { " quiet" };
+        let mends = match config.flavour {
+            Flavour::Plain => PLAIN_KERNEL_ARGS,
+            Flavour::Pmu => "",
+        };
         let mut command = Command::new(self.program);
         command
             .args(["-nodefaults", "-no-user-config", "-no-reboot"])
@@ -80,7 +88,10 @@ impl Machine<'_> {
             .args(["-kernel".as_ref(), self.kernel])
             .args(["-initrd".as_ref(), self.initramfs])
             .arg("-append")
-            .arg(format!("{} {KERNEL_ARGS}{quiet}", init::KERNEL_ARGS));
+            .arg(format!(
+                "{} {KERNEL_ARGS} {mends}{quiet}",
+                init::KERNEL_ARGS
+            ));
         if config.flavour == Flavour::Pmu {
             command.args(FIRMWARE.iter().flat_map(|folder| ["-L", folder]));
         }

@@ -84,6 +84,12 @@ pub(crate) fn register(vm: &VmFd, memory: &Memory) -> Result<()> {
             userspace_addr: region.as_ptr() as u64,
         };
         #[allow(unsafe_code)]
+        // SAFETY: this advice changes no contents. Hosts without huge pages refuse it, harmlessly.
+        unsafe {
+            let start = region.userspace_addr as *mut libc::c_void;
+            libc::madvise(start, region.memory_size as usize, libc::MADV_HUGEPAGE);
+        }
+        #[allow(unsafe_code)]
         // SAFETY: the regions do not overlap, and each vCPU thread keeps them mapped.
         unsafe { vm.set_user_memory_region(region) }.to("give the guest its RAM")?;
     }

@@ -6,11 +6,13 @@ use std::time::{Duration, Instant};
 pub const MAX_INTERRUPTS_PER_SECOND: u32 = 20_000;
 
 /// How far ahead of the cap a burst may run. Sampling by frequency starts with one.
-const BURST: Duration = Duration::from_millis(50);
+const BURST: Duration = Duration::from_millis(100);
 /// A guest that has not restarted its PMU by now is not in its handler any more.
 const SERVICE_LIMIT: Duration = Duration::from_millis(100);
 /// The most handler time that one interrupt is charged for.
-const LONGEST_HANDLER: Duration = Duration::from_millis(4);
+const LONGEST_HANDLER: Duration = Duration::from_millis(10);
+/// In a storm, handlers get one part in this many of the vCPU's time.
+const STORM_SHARE: u32 = 4;
 
 /// The local APIC's performance counter entry, LVTPC.
 pub trait InterruptSink {
@@ -50,14 +52,19 @@ pub(crate) struct Pacer {
     in_service_since: Option<Instant>,
     /// The time by which all interrupts so far are paid for.
     paid_up: Option<Instant>,
+    /// When the last handler ended, until the next interrupt is wanted.
+    serviced_at: Option<Instant>,
+    /// How long the last two handlers took.
+    handlers: [Duration; 2],
 }
 
 impl Pacer {
-    pub(crate) fn verdict(&self, now: Instant) -> Verdict {
+    pub(crate) fn verdict(&mut self, now: Instant) -> Verdict {
         let service_ends = self.in_service_since.map(|since| since + SERVICE_LIMIT);
         if let Some(until) = service_ends.filter(|&until| until > now) {
             return Verdict::InService { until };
         }
+        self.charge_for_storm(now);
         match self.paid_up.filter(|&paid_up| paid_up > now + BURST) {
             Some(paid_up) => Verdict::Capped {
                 until: paid_up - BURST,
@@ -73,12 +80,25 @@ impl Pacer {
         self.in_service_since = (delivery == Delivery::Delivered).then_some(now);
     }
 
-    /// Charges a slow handler half as much again as it took. Where exits are dear, the
-    /// fixed cap alone would let the guest do nothing but take interrupts.
     pub(crate) fn serviced(&mut self, now: Instant) {
-        if let (Some(since), Some(paid_up)) = (self.in_service_since.take(), &mut self.paid_up) {
-            let handler = now.saturating_duration_since(since).min(LONGEST_HANDLER);
-            *paid_up += (handler * 3 / 2).saturating_sub(interval());
+        if let Some(since) = self.in_service_since.take() {
+            self.serviced_at = Some(now);
+            self.handlers = [self.handlers[1], now.saturating_duration_since(since)];
+        }
+    }
+
+    /// Where exits are dear, the fixed cap would still let a guest do nothing but take
+    /// interrupts. So one that comes sooner after a handler than the handler took costs more.
+    fn charge_for_storm(&mut self, now: Instant) {
+        // The shorter of two, since the host may have preempted one.
+        let handler = self
+            .handlers
+            .into_iter()
+            .fold(LONGEST_HANDLER, Duration::min);
+        if let (Some(serviced_at), Some(paid_up)) = (self.serviced_at.take(), &mut self.paid_up)
+            && now < serviced_at + handler
+        {
+            *paid_up += (handler * STORM_SHARE).saturating_sub(interval());
         }
     }
 }

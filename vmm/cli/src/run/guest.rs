@@ -5,6 +5,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use tallyvm_images::lab::Flavour;
 use tallyvm_images::layout::{Export, Layout};
 use tallyvm_images::session::Plan;
 use tallyvm_images::{Cache, Kernel, init, initramfs};
@@ -130,6 +131,11 @@ impl<'a> Guest<'a> {
         let has_reader = self.args.verbose || self.args.console.is_some();
         if !has_reader && !matches!(self.kind, Kind::BareMetal) {
             words.push("quiet");
+        }
+        // The plain lab's QEMU runs the SYSENTER that an AMD CPU would leave to KVM, and gets it
+        // wrong. Without their vDSO, 32-bit programs make system calls another way.
+        if Flavour::current() == Some(Flavour::Plain) && !matches!(self.kind, Kind::BareMetal) {
+            words.push("vdso32=0");
         }
         words.extend(self.args.append.iter().map(String::as_str));
         words.join(" ")

@@ -117,7 +117,7 @@ impl Ledger {
             ),
             (LossKind::RateCapped, _) => format!(
                 "samples are late or lost: the guest reached the cap on overflow interrupts \
-                 ({MAX_INTERRUPTS_PER_SECOND} a second, or two thirds of a vCPU's time); \
+                 ({MAX_INTERRUPTS_PER_SECOND} a second, or half of a vCPU's time); \
                  sample less often"
             ),
         }

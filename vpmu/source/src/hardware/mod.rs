@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use vpmu_core::{Event, EventKind, Health, Meter, Reading, Refusal, Source};
 
 pub use host::{Error, HostPmu, host_vendor};
-use sys::PerfEvent;
+use sys::{PerfEvent, TRUE_BITS};
 
 use crate::timer::thread_time;
 
@@ -47,6 +47,7 @@ impl Source for Hardware {
         perf.watch(self.signal).map_err(refusal)?;
         Ok(Box::new(HardwareMeter {
             perf,
+            count: 0,
             alarm_failed: false,
         }))
     }
@@ -66,6 +67,7 @@ fn refusal(error: io::Error) -> Refusal {
 
 struct HardwareMeter {
     perf: PerfEvent,
+    count: u64,
     alarm_failed: bool,
 }
 
@@ -78,7 +80,14 @@ impl Meter for HardwareMeter {
             Some(count) if self.perf.was_throttled() => (count, Health::Throttled),
             Some(count) => (count, Health::Counting),
         };
-        Reading { count, health }
+        // The multiplexer reads a running meter many times a second, so this cannot lap.
+        let unused_bits = u64::BITS - TRUE_BITS;
+        let growth = (count.wrapping_sub(self.count) << unused_bits) as i64 >> unused_bits;
+        self.count += growth.max(0) as u64;
+        Reading {
+            count: self.count,
+            health,
+        }
     }
 
     fn set_alarm(&mut self, events: u64) {

@@ -18,6 +18,9 @@ const PAGE: usize = 4096;
 /// The control page, then a ring of one page.
 const MAPPING: NonZeroUsize = NonZeroUsize::new(2 * PAGE).unwrap();
 const CAP_USER_RDPMC: u64 = 1 << 2;
+/// The width of the narrowest counters. Above the width the page's offset is of no use: the
+/// kernel takes it sometimes from a sign-extended counter, and sometimes from a bare one.
+pub(super) const TRUE_BITS: u32 = 40;
 
 // From <fcntl.h>; the libc crate lacks them.
 const F_SETSIG: libc::c_int = 10;
@@ -94,19 +97,20 @@ impl PerfEvent {
     }
 
     pub(super) fn is_on_a_counter(&self) -> bool {
-        self.count().is_some()
+        self.read().is_some()
     }
 
     /// `None` once the event has lost its counter: the kernel then reports end of file.
+    fn read(&self) -> Option<u64> {
+        let mut count = [0; 8];
+        (&self.file).read_exact(&mut count).ok()?;
+        Some(u64::from_ne_bytes(count))
+    }
+
+    /// The count, right in its low [`TRUE_BITS`]; `None` once the event has lost its counter.
     pub(super) fn count(&self) -> Option<u64> {
-        self.mapping
-            .as_ref()
-            .and_then(Mapping::live_count)
-            .or_else(|| {
-                let mut count = [0; 8];
-                (&self.file).read_exact(&mut count).ok()?;
-                Some(u64::from_ne_bytes(count))
-            })
+        let live = self.mapping.as_ref().and_then(Mapping::live_count);
+        live.or_else(|| self.read())
     }
 
     /// The count when the event last left its counter.
@@ -151,9 +155,7 @@ impl Mapping {
                 return None;
             }
             let index = field!(self, index).checked_sub(1)?;
-            let unused_bits = 64 - u32::from(field!(self, pmc_width));
-            let counter = (rdpmc(index) << unused_bits) as i64 >> unused_bits;
-            let count = self.offset().wrapping_add_signed(counter);
+            let count = self.offset().wrapping_add(rdpmc(index));
             compiler_fence(Ordering::SeqCst);
             if field!(self, lock) == sequence {
                 return Some(count);

@@ -1,0 +1,9 @@
+//! The vPMU as a guest and a VMM see it, over a simulated host.
+
+#![allow(clippy::unwrap_used)]
+
+mod interrupts;
+mod random;
+mod registers;
+mod rig;
+mod sharing;
