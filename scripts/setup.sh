@@ -93,7 +93,7 @@ build)
     install_rust
     ;;
 check)
-    install_packages "$build_packages shellcheck"
+    install_packages "$build_packages gcc-multilib shellcheck"
     install_rust
     install_linters
     ;;
@@ -102,7 +102,7 @@ demo)
     install_packages "$(perf_package) $lab_packages"
     ;;
 test)
-    install_packages "$(perf_package) gcc-multilib util-linux $lab_packages"
+    install_packages "$(perf_package) bsdutils util-linux $lab_packages"
     ;;
 *)
     die "usage: $0 build|check|demo|test"

@@ -1,1 +1,16 @@
-//! End-to-end tests.
+//! What the end-to-end tests are written with.
+//!
+//! `TALLYVM` names the binary under test. Each suite puts itself on the host that it needs:
+//! see [`run_suite`].
+
+#![allow(clippy::unwrap_used)]
+
+mod guest;
+pub mod host;
+pub mod perf;
+mod suite;
+mod vm;
+
+pub use guest::Guest;
+pub use suite::{Needs, Place, Test, run_suite};
+pub use vm::{Ended, Vm};

@@ -79,6 +79,14 @@ static void bad_accesses(void)
 	report("bad-register", FAULTS(rdmsr(0x12345678)));
 }
 
+static bool is_command(const uint32_t *info, const char *name)
+{
+	for (const char *cmdline = (const char *)info[4]; *name == *cmdline; cmdline++)
+		if (!*name++)
+			return true;
+	return false;
+}
+
 void kernel_main(uint32_t magic, const uint32_t *info)
 {
 	set_gate(13, usual_fault_handler);
@@ -96,6 +104,11 @@ void kernel_main(uint32_t magic, const uint32_t *info)
 	print("\n");
 	report("counters", pmu.counters);
 
+	/* Two commands that never end: one counts over and over, and one never stops its counter. */
+	while (is_command(info, "busy"))
+		each_counter();
+	while (is_command(info, "spin"))
+		wrmsr(pmu.select, COUNT_INSTRUCTIONS);
 	if (pmu.counters) {
 		each_counter();
 		forced_exits();

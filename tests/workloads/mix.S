@@ -1,6 +1,6 @@
 /*
  * A steady mix whose events all have different totals. Each round has
- * 19 instructions, 7 branches (6 taken, 2 conditional), 2 returns and 3 multiplies.
+ * 20 instructions, 7 branches (6 taken, 2 conditional), 4 multiplies and 1 locked add.
  */
 #define ROUNDS 60000000
 
@@ -12,10 +12,12 @@ _start:
 	imul %eax, %eax
 	imul %eax, %eax
 	imul %eax, %eax
+	imul %eax, %eax
+	lock incl (%rsp)
 	test %ecx, %ecx
 	jz 3f
 	jmp 2f
-2:	.rept 7
+2:	.rept 6
 	nop
 	.endr
 	dec %ecx

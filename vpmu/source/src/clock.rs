@@ -25,7 +25,7 @@ pub enum Activity {
     Halted,
 }
 
-/// Run time, split by the ring that the guest was last seen in.
+/// Run time, split by ring: each run goes to the ring that the guest was last seen in.
 #[derive(Clone, Copy, Default)]
 struct RunTime {
     user: Duration,
@@ -38,6 +38,13 @@ impl RunTime {
             Rings::USER => self.user,
             Rings::KERNEL => self.kernel,
             _ => self.user + self.kernel,
+        }
+    }
+
+    fn of(&mut self, ring: Rings) -> &mut Duration {
+        match ring {
+            Rings::USER => &mut self.user,
+            _ => &mut self.kernel,
         }
     }
 }
@@ -71,6 +78,7 @@ struct State {
     ring_seen_at: Duration,
     halted: bool,
     entered_at: Option<Duration>,
+    last_run: Duration,
     wall_timer: WakeTimer,
     /// Only as fine as the host's tick, but it lets a halted vCPU sleep.
     cpu_timer: ThreadTimer,
@@ -96,6 +104,7 @@ impl Clock {
             ring_seen_at: Duration::ZERO,
             halted: false,
             entered_at: None,
+            last_run: Duration::ZERO,
             wall_timer: WakeTimer::new(signal)?,
             cpu_timer: ThreadTimer::new(ClockId::CLOCK_THREAD_CPUTIME_ID, signal)?,
         };
@@ -131,24 +140,27 @@ impl Clock {
         let Some(entered_at) = state.entered_at.take() else {
             return false;
         };
-        let ran = thread_time().saturating_sub(entered_at);
-        match state.ring {
-            Rings::USER => state.run_time.user += ran,
-            _ => state.run_time.kernel += ran,
-        }
+        state.last_run = thread_time().saturating_sub(entered_at);
+        *state.run_time.of(state.ring) += state.last_run;
         true
     }
 
-    /// Call when a signal ended the run. Other exits would bias the split towards the
-    /// kernel, since it is the kernel that causes them.
+    /// Call when a signal ended the run, before any meter is read. Other exits would bias
+    /// the split towards the kernel, since it is the kernel that causes them.
     pub fn observe(&self, activity: Activity) {
         let state = &mut *self.state.borrow_mut();
-        state.halted = activity == Activity::Halted;
-        state.ring_seen_at = state.run_time.within(Rings::all());
-        state.ring = match activity {
+        let ring = match activity {
             Activity::Running(ring) => ring,
             Activity::Halted => Rings::KERNEL,
         };
+        // The run that has just ended goes to this ring, so that a counter overflows, and
+        // has its sample taken, in a ring that it counts.
+        let last_run = std::mem::take(&mut state.last_run);
+        *state.run_time.of(state.ring) -= last_run;
+        *state.run_time.of(ring) += last_run;
+        state.ring = ring;
+        state.ring_seen_at = state.run_time.within(Rings::all());
+        state.halted = activity == Activity::Halted;
     }
 }
 
@@ -276,9 +288,10 @@ mod tests {
         let mut clock = clock();
         let mut user = open(&mut clock, Architectural::Cycles, Rings::USER).unwrap();
         let mut kernel = open(&mut clock, Architectural::Cycles, Rings::KERNEL).unwrap();
+        run(&clock, || spin(Duration::from_millis(1)));
         clock.observe(Activity::Running(Rings::USER));
         run(&clock, || spin(Duration::from_millis(1)));
-        assert!(user.read().count >= u64::from(KHZ));
+        assert!(user.read().count >= 2 * u64::from(KHZ));
         assert_eq!(kernel.read().count, 0);
     }
 }

@@ -119,10 +119,10 @@ impl<'a> VcpuPmu<'a> {
     pub(crate) fn after_exit(&mut self, vcpu: &mut VcpuFd, cause: Cause) -> Result<()> {
         match cause {
             Cause::Kick => {
-                self.vpmu.poll();
                 if let Some(clock) = self.clock.as_ref().filter(|_| self.timed) {
                     clock.observe(activity(vcpu)?);
                 }
+                self.vpmu.poll();
             }
             Cause::Port(port) => {
                 let was_ours = self.trap.port_exit(vcpu, port, &mut self.vpmu)?;

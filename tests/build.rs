@@ -1,0 +1,35 @@
+//! Compiles the workloads.
+
+use std::path::Path;
+use std::process::Command;
+
+const NO_LIBC: &str = "-nostdlib";
+const BARE_METAL: &str = "-m32 -ffreestanding -nostdlib -fno-pic -fno-stack-protector \
+    -mgeneral-regs-only -Wl,-Ttext-segment=0x100000,--build-id=none";
+
+const WORKLOADS: [(&str, &str, &str); 8] = [
+    ("loop", "loop.S", NO_LIBC),
+    ("pair", "pair.S", NO_LIBC),
+    ("mix", "mix.S", NO_LIBC),
+    ("split", "split.c", ""),
+    ("rdpmc", "rdpmc.c", ""),
+    ("compat", "compat.c", "-m32"),
+    ("echo-init", "echo-init.c", ""),
+    ("bare", "bare-start.S bare.c", BARE_METAL),
+];
+
+fn main() {
+    println!("cargo::rerun-if-changed=workloads");
+    let folder = std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR");
+    for (name, sources, flags) in WORKLOADS {
+        let status = Command::new("cc")
+            .current_dir("workloads")
+            .args(["-O2", "-Wall", "-Wextra", "-Werror", "-static"])
+            .args(flags.split_whitespace().chain(sources.split(' ')))
+            .arg("-o")
+            .arg(Path::new(&folder).join(name))
+            .status();
+        let built = status.is_ok_and(|status| status.success());
+        assert!(built, "cannot build {name}; run `scripts/setup.sh check`");
+    }
+}

@@ -1,0 +1,79 @@
+//! A Linux guest with a shell, which runs one script after another.
+
+use std::ops::{Deref, DerefMut};
+
+use crate::Vm;
+
+const END: &str = "@@status";
+
+/// Warnings that say nothing against the vPMU.
+const HARMLESS: [&str; 4] = [
+    // The price of hiding an event that the source cannot count.
+    "CPUID marked event:",
+    // Our init turns perf's self-throttling off.
+    "Dynamic interrupt throttling disabled",
+    // An emulated host is slow, and has no microcode.
+    "hrtimer: interrupt took",
+    "Speculative Return Stack Overflow:",
+];
+
+/// A Linux guest with a shell. As a [`Vm`] it can be watched from outside.
+pub struct Guest {
+    vm: Vm,
+    options: String,
+}
+
+impl Guest {
+    /// Boots with these options of `tallyvm run`, as the shell splits them.
+    pub fn boot(options: &str) -> Self {
+        let vm = Vm::start(&format!("{options} -- sh"));
+        let mut guest = Self {
+            vm,
+            options: options.into(),
+        };
+        guest.sh("true");
+        guest
+    }
+
+    pub(crate) fn options(&self) -> &str {
+        &self.options
+    }
+
+    /// Runs `script`, and gives its exit status and all that it printed.
+    pub fn try_sh(&mut self, script: &str) -> (i32, String) {
+        self.write(&format!(
+            "{{ ({script}\n); }} </dev/null 2>&1; printf '\\n{END} %d\\n' $?\n"
+        ));
+        let (text, status) = self.read_to(END);
+        (status.parse().unwrap(), text.trim().into())
+    }
+
+    /// Runs `script`, which must succeed, and gives all that it printed.
+    pub fn sh(&mut self, script: &str) -> String {
+        let (status, text) = self.try_sh(script);
+        assert_eq!(status, 0, "{script}\n{text}\n{}", self.stderr());
+        text
+    }
+
+    /// Asserts that the kernel has logged no warning, unknown NMI or MSR error.
+    pub fn assert_clean_log(&mut self) {
+        let log = self.sh("dmesg --level emerg,alert,crit,err,warn");
+        let is_harmless = |line: &&str| HARMLESS.iter().any(|known| line.contains(known));
+        let complaints: Vec<_> = log.lines().filter(|line| !is_harmless(line)).collect();
+        assert!(complaints.is_empty(), "{}", complaints.join("\n"));
+    }
+}
+
+impl Deref for Guest {
+    type Target = Vm;
+
+    fn deref(&self) -> &Vm {
+        &self.vm
+    }
+}
+
+impl DerefMut for Guest {
+    fn deref_mut(&mut self) -> &mut Vm {
+        &mut self.vm
+    }
+}

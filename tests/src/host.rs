@@ -1,0 +1,155 @@
+//! The host that the tests run on: its programs, processes and settings.
+
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use serde_json::Value;
+
+/// Only a hang takes this long. No test depends on how fast anything is.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+/// The folder of the compiled workloads. It is first on every test command's `PATH`.
+pub const WORKLOADS: &str = env!("OUT_DIR");
+
+/// The binary under test.
+pub fn binary() -> PathBuf {
+    env::var_os("TALLYVM")
+        .expect("TALLYVM must name the binary: run `make test`")
+        .into()
+}
+
+/// A shell that runs `script`, with the binary under test and the workloads on its `PATH`.
+pub fn shell(script: &str) -> Command {
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    let ours = [WORKLOADS.into(), binary().parent().unwrap().to_owned()];
+    let path = env::join_paths(ours.into_iter().chain(env::split_paths(&inherited))).unwrap();
+    let mut command = Command::new("sh");
+    command
+        .args(["-c", script])
+        .env("PATH", path)
+        .env("WORKLOADS", WORKLOADS);
+    command.stdin(Stdio::null());
+    command
+}
+
+/// Runs `script`, and gives its exit status and all that it printed.
+pub fn try_sh(script: &str) -> (i32, String) {
+    let output = shell(&format!("exec 2>&1\n{script}")).output().unwrap();
+    (
+        output.status.code().unwrap_or(-1),
+        String::from_utf8_lossy(&output.stdout).into(),
+    )
+}
+
+/// Runs `script`, which must succeed, and gives all that it printed.
+pub fn sh(script: &str) -> String {
+    let (status, text) = try_sh(script);
+    assert_eq!(status, 0, "{script}\n{text}");
+    text
+}
+
+/// Asserts that `script` fails as tallyvm does, with one message that has all these words.
+pub fn assert_refused(script: &str, words: &[&str]) {
+    let (status, text) = try_sh(script);
+    assert_eq!(
+        (status, text.matches("tallyvm: ").count()),
+        (125, 1),
+        "{script}\n{text}"
+    );
+    for word in words {
+        assert!(text.contains(word), "{script}\nno {word:?} in: {text}");
+    }
+}
+
+/// What `tallyvm ps` says of one VM.
+pub fn ps(name: &str) -> Option<Value> {
+    let listing: Value = serde_json::from_str(&sh("tallyvm ps --json")).unwrap();
+    listing["vms"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|vm| vm["name"] == name)
+        .cloned()
+}
+
+/// Waits for `condition`, and panics if it never comes.
+pub fn wait_for(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        thread::sleep(Duration::from_millis(200));
+    }
+}
+
+/// The folders of a process's threads.
+pub fn threads(pid: u32) -> impl Iterator<Item = PathBuf> {
+    let listing = fs::read_dir(format!("/proc/{pid}/task"))
+        .into_iter()
+        .flatten();
+    listing.flatten().map(|entry| entry.path())
+}
+
+/// The processes that `pid` has started.
+pub fn children(pid: u32) -> Vec<u32> {
+    let lists = threads(pid).filter_map(|thread| fs::read_to_string(thread.join("children")).ok());
+    let list: String = lists.collect();
+    list.split_whitespace()
+        .map(|child| child.parse().unwrap())
+        .collect()
+}
+
+/// Whether the process exists, and is more than a zombie.
+pub fn is_running(pid: u32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+/// A kernel setting that is put back when this is dropped. For labs only.
+pub struct Sysctl(PathBuf, String);
+
+impl Sysctl {
+    /// Sets `kernel.NAME`.
+    pub fn set(name: &str, value: u32) -> Self {
+        let path = Path::new("/proc/sys/kernel").join(name);
+        let before = fs::read_to_string(&path).unwrap();
+        fs::write(&path, value.to_string()).unwrap();
+        Self(path, before)
+    }
+}
+
+impl Drop for Sysctl {
+    fn drop(&mut self) {
+        fs::write(&self.0, &self.1).unwrap();
+    }
+}
+
+/// A host agent that has pinned counters on every CPU, until it is dropped. For labs only.
+pub struct Agent(Child);
+
+impl Agent {
+    /// Returns once the counters are taken.
+    pub fn pin(counters: usize) -> Self {
+        let events = vec!["branches:D"; counters].join(",");
+        let script = format!("exec perf stat -o /dev/null -a -e {events} -- sh -c 'echo; cat'");
+        let mut perf = shell(&script)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut ready = String::new();
+        BufReader::new(perf.stdout.as_mut().unwrap())
+            .read_line(&mut ready)
+            .unwrap();
+        assert_eq!(ready, "\n");
+        Self(perf)
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        // Waiting closes its input, which ends it.
+        self.0.wait().unwrap();
+    }
+}

@@ -1,0 +1,143 @@
+//! What needs no KVM: mistakes that are refused before any boot, and the automatic lab.
+
+#![allow(clippy::unwrap_used)]
+
+use std::process::ExitCode;
+
+use nix::sys::signal::Signal;
+use tallyvm_images::{Cache, Kernel};
+use tallyvm_tests::host::{self, assert_refused};
+use tallyvm_tests::perf::stat;
+use tallyvm_tests::{Guest, Needs, Place, Test, Vm, run_suite};
+
+fn main() -> ExitCode {
+    run_suite(Place::Outside, || {
+        vec![
+            Test::new(
+                "bad_kernels_are_refused",
+                Needs::Nothing,
+                bad_kernels_are_refused,
+            ),
+            Test::new(
+                "mistyped_options_are_refused",
+                Needs::Nothing,
+                mistyped_options_are_refused,
+            ),
+            Test::new(
+                "doctor_gives_a_remedy_for_each_lack",
+                Needs::Nothing,
+                doctor_gives_remedies,
+            ),
+            Test::new(
+                "lab::counts_and_can_be_reached",
+                Needs::Emulator,
+                counts_and_can_be_reached,
+            ),
+            Test::new(
+                "lab::passes_a_terminal_through",
+                Needs::Emulator,
+                passes_a_terminal_through,
+            ),
+            Test::new(
+                "lab::signals_leave_nothing",
+                Needs::Emulator,
+                signals_leave_nothing,
+            ),
+        ]
+    })
+}
+
+fn bad_kernels_are_refused() {
+    let cache = Cache::open().unwrap();
+    let kernel = Kernel::find_default(&cache).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("kernel");
+    let path = path.display();
+    let refused = |make: &str, words: &[&str]| {
+        assert_refused(
+            &format!("{make} > {path}; tallyvm run --kernel {path}"),
+            words,
+        );
+    };
+
+    assert_refused(
+        "tallyvm run --kernel /no/such/file",
+        &["/no/such/file", "--kernel"],
+    );
+    for whole in [kernel.image(), &kernel.elf(&cache).unwrap()] {
+        for size in [600, 3_000_000] {
+            refused(
+                &format!("head -c {size} '{}'", whole.display()),
+                &["truncated", "again"],
+            );
+        }
+    }
+    refused("true", &["empty"]);
+    refused("echo text", &["not a kernel", "bzImage"]);
+    refused("cat /bin/sh", &["ordinary program"]);
+    refused("printf '%56sARMd' ''", &["arm64"]);
+}
+
+fn mistyped_options_are_refused() {
+    assert_refused("tallyvm run --vmpu", &["--vpmu"]);
+    assert_refused("tallyvm run --vpmu=modle=amd", &["did you mean `model`"]);
+    assert_refused("tallyvm run --vpmu=model=amd,counters=9", &["1 to 6"]);
+    assert_refused("tallyvm run --memory lots", &["lots"]);
+    assert_refused(
+        "tallyvm run --lab always --vpmu=source=hardware",
+        &["tallyvm lab --pmu"],
+    );
+}
+
+fn doctor_gives_remedies() {
+    let output = host::shell("tallyvm doctor --json").output().unwrap();
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    let checks = report["checks"].as_array().unwrap();
+    assert!(checks.iter().any(|check| check["name"] == "kvm"));
+    for check in checks {
+        assert!(
+            check["ok"] == true || check["remedy"].is_string(),
+            "{check}"
+        );
+    }
+}
+
+fn counts_and_can_be_reached() {
+    host::sh("tallyvm lab --pmu -- true");
+    let mut guest = Guest::boot("--lab always --vpmu");
+    assert_eq!(
+        stat(&mut guest, "instructions:u,branches:u", "loop"),
+        [2_000_004, 1_000_000]
+    );
+    assert!(guest.stderr().contains("emulated"));
+    let status = guest.ps();
+    assert!(
+        status["emulated"] == true && status["source"] == "hardware",
+        "{status}"
+    );
+
+    host::sh(&format!("tallyvm stop {}", guest.name()));
+    let ended = guest.finish();
+    assert_eq!(
+        (ended.status, &ended.summary["exit"]["reason"]),
+        (Some(143), &"stopped".into())
+    );
+}
+
+fn passes_a_terminal_through() {
+    const CTRL_C: &str = "\x03";
+    let terminal = "sh -c 'exec script -qec \"stty rows 31 cols 97; exec $*\" /dev/null' -";
+    let mut vm = Vm::start_under(terminal, "--lab always -- sh");
+    vm.write("exec sh -c 'echo; echo size $(stty size); exec sleep 1000'\n");
+    assert_eq!(vm.read_to("size").1, "31 97");
+    vm.write(CTRL_C);
+    assert_eq!(vm.finish().status, Some(130));
+}
+
+fn signals_leave_nothing() {
+    for (signal, status) in [(Signal::SIGINT, Some(130)), (Signal::SIGKILL, None)] {
+        let mut vm = Vm::bare("--lab always --append busy");
+        vm.read_to("counters");
+        assert_eq!(vm.assert_vanishes_on(signal).status, status);
+    }
+}

@@ -1,0 +1,167 @@
+//! Guests on a KVM host with a PMU.
+
+#![allow(clippy::unwrap_used)]
+
+mod bare_metal;
+mod counting;
+mod foreign_vendor;
+mod losses;
+mod no_vpmu;
+mod rdpmc;
+mod refusals;
+mod sampling;
+
+use std::process::ExitCode;
+
+use tallyvm_images::lab::Flavour;
+use tallyvm_images::{Cache, Kernel};
+use tallyvm_tests::Needs::{Counters, Lab};
+use tallyvm_tests::{Guest, Needs, Place, Test, run_suite};
+
+type Check = (&'static str, Needs, fn(&mut Guest));
+
+const MODELS: [&str; 2] = ["intel", "amd"];
+const KERNELS: [(&str, &str); 2] = [
+    ("6.12", "linux-image-6.12-cloud-amd64"),
+    ("6.1", "linux-image-cloud-amd64"),
+];
+
+/// For every model and kernel, with KASLR on and off.
+const EVERYWHERE: &[Check] = &[
+    ("kaslr_is_as_asked", Counters, counting::kaslr_is_as_asked),
+    (
+        "each_counter_is_exact",
+        Lab,
+        counting::each_counter_is_exact,
+    ),
+    (
+        "two_vcpus_beside_a_busy_vm",
+        Lab,
+        counting::two_vcpus_beside_a_busy_vm,
+    ),
+    ("user_rdpmc_is_exact", Lab, rdpmc::is_exact),
+];
+/// Once for each model and kernel.
+const PER_KERNEL: &[Check] = &[
+    (
+        "samples_follow_the_work",
+        Counters,
+        sampling::samples_follow_the_work,
+    ),
+    (
+        "bad_rdpmc_faults_in_the_guest",
+        Counters,
+        rdpmc::bad_ones_fault,
+    ),
+    (
+        "programs_of_32_bits_work",
+        Counters,
+        foreign_vendor::programs_of_32_bits_work,
+    ),
+];
+/// Once for each model.
+const PER_MODEL: &[Check] = &[
+    (
+        "generic_events_count",
+        Counters,
+        counting::generic_events_count,
+    ),
+    (
+        "forced_exits_add_nothing",
+        Lab,
+        rdpmc::forced_exits_add_nothing,
+    ),
+    (
+        "plain_record_finds_the_spin",
+        Counters,
+        sampling::plain_record_finds_the_spin,
+    ),
+    (
+        "missing_features_fail_cleanly",
+        Counters,
+        sampling::missing_features_fail_cleanly,
+    ),
+];
+const NAMED_CPU: &[Check] = &[
+    (
+        "linux_knows_it",
+        Counters,
+        foreign_vendor::linux_knows_the_cpu,
+    ),
+    (
+        "each_counter_is_exact",
+        Lab,
+        counting::each_counter_is_exact,
+    ),
+    (
+        "missing_features_fail_cleanly",
+        Counters,
+        sampling::missing_features_fail_cleanly,
+    ),
+];
+const LAST: &[Check] = &[("log_is_clean", Counters, Guest::assert_clean_log)];
+
+fn in_one_guest(prefix: &str, options: &str, checks: &[&[Check]]) -> Vec<Test> {
+    let test =
+        |(name, needs, body)| Test::in_guest(&format!("{prefix}::{name}"), needs, options, body);
+    checks.concat().into_iter().map(test).collect()
+}
+
+fn stock_guests() -> Vec<Test> {
+    let cache = Cache::open().unwrap();
+    let mut tests = Vec::new();
+    for (version, package) in KERNELS {
+        let kernel = match Kernel::from_package(&cache, package) {
+            Ok(kernel) => kernel,
+            // This is not Debian 12.
+            Err(tallyvm_images::kernel::Error::NoSuchPackage(_)) => {
+                eprintln!("skipped: Linux {version}, since apt has no {package}");
+                continue;
+            }
+            Err(error) => panic!("{error}"),
+        };
+        let (bzimage, elf) = (kernel.image().display(), kernel.elf(&cache).unwrap());
+        let per_model = if version == KERNELS[0].0 {
+            PER_MODEL
+        } else {
+            &[]
+        };
+        for model in MODELS {
+            let name = format!("{model}::{version}");
+            let vpmu = format!("--cpus 2 --vpmu=model={model},source=hardware");
+            let fixed = format!("{vpmu} --kernel '{}' --append nokaslr", elf.display());
+            let random = format!("{vpmu} --kernel '{bzimage}' --append pti=on");
+            tests.extend(in_one_guest(
+                &format!("{name}::nokaslr"),
+                &fixed,
+                &[EVERYWHERE, per_model, LAST],
+            ));
+            tests.extend(in_one_guest(
+                &format!("{name}::kaslr"),
+                &random,
+                &[EVERYWHERE, PER_KERNEL, LAST],
+            ));
+        }
+    }
+    for cpu in ["skylake", "sapphire-rapids"] {
+        tests.extend(in_one_guest(
+            cpu,
+            &format!("--cpus 2 --vpmu=cpu={cpu}"),
+            &[NAMED_CPU, LAST],
+        ));
+    }
+    tests
+}
+
+fn main() -> ExitCode {
+    run_suite(Place::Kvm(Flavour::Pmu), || {
+        let parts = [
+            bare_metal::tests,
+            refusals::tests,
+            no_vpmu::tests,
+            losses::tests,
+            stock_guests,
+        ];
+        parts.into_iter().flat_map(|tests| tests()).collect()
+    })
+}

@@ -1,0 +1,123 @@
+//! What an ordinary user may not do, and how a VM is ended.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use nix::sys::signal::Signal;
+use tallyvm_tests::host::{self, Sysctl, assert_refused};
+use tallyvm_tests::{Needs, Test, Vm};
+use tempfile::TempDir;
+
+pub(crate) fn tests() -> Vec<Test> {
+    vec![
+        Test::new(
+            "user::no_permission_on_kvm",
+            Needs::Lab,
+            no_permission_on_kvm,
+        ),
+        Test::new("user::strict_paranoia", Needs::Lab, strict_paranoia),
+        Test::new(
+            "user::sees_only_its_own_vms",
+            Needs::Lab,
+            sees_only_its_own_vms,
+        ),
+        Test::new(
+            "ending::signals_leave_nothing",
+            Needs::Nothing,
+            signals_leave_nothing,
+        ),
+        Test::new("ending::stop_and_timeout", Needs::Nothing, stop_and_timeout),
+    ]
+}
+
+/// Copies of tallyvm and the bare-metal kernel, in a place that `nobody` can reach.
+struct Nobody(TempDir);
+
+impl Nobody {
+    fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().display();
+        host::sh(&format!(
+            "cp \"$TALLYVM\" \"$WORKLOADS/bare\" {path} && chmod 755 {path}"
+        ));
+        Self(folder)
+    }
+
+    fn tallyvm(&self, words: &str) -> String {
+        let path = self.0.path().display();
+        format!(
+            "cd {path}; setpriv --reuid nobody --regid nogroup --clear-groups ./tallyvm {words}"
+        )
+    }
+}
+
+fn no_permission_on_kvm() {
+    let set_mode = |mode| fs::set_permissions("/dev/kvm", Permissions::from_mode(mode)).unwrap();
+    let run = Nobody::new();
+    set_mode(0o660);
+    let outcome = std::panic::catch_unwind(|| {
+        assert_refused(
+            &run.tallyvm("run --kernel bare"),
+            &["/dev/kvm", "usermod -aG kvm"],
+        );
+    });
+    set_mode(0o666);
+    outcome.unwrap();
+}
+
+fn strict_paranoia() {
+    const REMEDY: &str = "sysctl kernel.perf_event_paranoid=1";
+    let nobody = Nobody::new();
+    let _strict = Sysctl::set("perf_event_paranoid", 3);
+    assert_refused(
+        &nobody.tallyvm("run --kernel bare --vpmu=source=hardware"),
+        &[REMEDY],
+    );
+    let (_, text) = host::try_sh(&nobody.tallyvm("run --kernel bare --vpmu"));
+    assert!(
+        text.contains("using source=clock") && text.contains(REMEDY),
+        "{text}"
+    );
+    assert!(
+        text.contains("loop 0\n") && text.contains("instructions:k reads zero"),
+        "{text}"
+    );
+
+    let _mended = Sysctl::set("perf_event_paranoid", 1);
+    let (_, text) = host::try_sh(&nobody.tallyvm("run --kernel bare --vpmu"));
+    assert!(
+        text.contains("loop 2000002\n") && !text.contains("tallyvm:"),
+        "{text}"
+    );
+}
+
+fn sees_only_its_own_vms() {
+    let mut vm = Vm::bare("--append busy");
+    vm.read_to("counters");
+    let nobody = Nobody::new();
+    assert!(!host::sh(&nobody.tallyvm("ps")).contains(vm.name()));
+    assert_ne!(
+        host::try_sh(&nobody.tallyvm(&format!("stop {}", vm.name()))).0,
+        0
+    );
+    assert_eq!(vm.ps()["state"], "running");
+}
+
+fn signals_leave_nothing() {
+    for (signal, status) in [(Signal::SIGINT, Some(130)), (Signal::SIGKILL, None)] {
+        let mut vm = Vm::bare("--vpmu --share . --append busy");
+        vm.read_to("counters");
+        assert_eq!(vm.assert_vanishes_on(signal).status, status);
+    }
+}
+
+fn stop_and_timeout() {
+    let busy = "tallyvm run --kernel $WORKLOADS/bare --append busy";
+    let mut vm = Vm::bare("--append busy");
+    vm.read_to("counters");
+    assert_refused(&format!("{busy} --name {}", vm.name()), &[vm.name()]);
+    host::sh(&format!("tallyvm stop {}", vm.name()));
+    assert_eq!(host::ps(vm.name()), None);
+    assert_eq!(vm.finish().summary["exit"]["reason"], "stopped");
+    assert_eq!(host::try_sh(&format!("{busy} --timeout 1")).0, 124);
+}
