@@ -5,6 +5,8 @@
 use std::fs::{self, File};
 use std::process::ExitCode;
 
+use object::read::elf::ElfFile64;
+use object::{LittleEndian, Object, ObjectSegment};
 use tallyvm_images::lab::Flavour;
 use tallyvm_images::{Cache, Kernel};
 use tallyvm_tests::host::{self, assert_refused};
@@ -39,6 +41,11 @@ fn main() -> ExitCode {
             on_clock("amd::halted_time_is_left_out", AMD, halted_time_is_left_out),
             on_clock("amd::user_rdpmc_works", AMD, user_rdpmc_works),
             on_clock("amd::samples_follow_the_work", AMD, samples_follow_the_work),
+            on_clock(
+                "amd::an_odd_kernel_gets_no_user_rdpmc",
+                AMD,
+                an_odd_kernel_gets_no_user_rdpmc,
+            ),
             on_clock("amd::log_is_clean", AMD, Guest::assert_clean_log),
             Test::new(
                 "own_initrd_has_the_console",
@@ -101,6 +108,31 @@ fn halted_time_is_left_out(guest: &mut Guest) {
 
 fn user_rdpmc_works(guest: &mut Guest) {
     assert!(guest.sh("rdpmc cycles").parse::<u32>().is_ok());
+}
+
+/// A kernel whose #GP handler starts with an instruction that the VMM does not know.
+fn an_odd_kernel_gets_no_user_rdpmc(guest: &mut Guest) {
+    const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+    const LONG_NOP: [u8; 4] = [0x0f, 0x1f, 0x40, 0x00];
+    let symbols = guest.sh("grep -m2 -E ' (_text|asm_exc_general_protection)$' /proc/kallsyms");
+    let address = |line: &str| u64::from_str_radix(&line[..16], 16).unwrap();
+    let addresses: Vec<_> = symbols.lines().map(address).collect();
+
+    let cache = Cache::open().unwrap();
+    let mut elf = fs::read(Kernel::find_default(&cache).unwrap().elf(&cache).unwrap()).unwrap();
+    let file = ElfFile64::<LittleEndian>::parse(&elf[..]).unwrap();
+    let (text, _) = file.segments().next().unwrap().file_range();
+    let handler = &mut elf[(text + addresses[1] - addresses[0]) as usize..][..4];
+    assert_eq!(handler, ENDBR64);
+    handler.copy_from_slice(&LONG_NOP);
+    let path = guest.folder().join("odd");
+    fs::write(&path, elf).unwrap();
+
+    let mut odd = Guest::boot(&format!("{AMD} --kernel {}", path.display()));
+    // It sees no offer in its mapped page, and so prints nothing.
+    assert_eq!(odd.sh("rdpmc cycles"), "");
+    assert_eq!(odd.try_sh("rdpmc unasked").0, 128 + 11);
+    assert!(stat(&mut odd, "cycles", "loop")[0] > 0);
 }
 
 fn samples_follow_the_work(guest: &mut Guest) {

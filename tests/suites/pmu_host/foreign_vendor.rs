@@ -8,8 +8,10 @@ const ILLEGAL_INSTRUCTION: i32 = 128 + 4;
 pub(crate) fn programs_of_32_bits_work(guest: &mut Guest) {
     assert_eq!(guest.sh("compat"), "32 bits");
     if guest.ps()["model"] == "intel" {
-        assert_eq!(guest.try_sh("compat syscall").0, ILLEGAL_INSTRUCTION);
-        assert_eq!(guest.sh("compat"), "32 bits");
+        for cpu in 0..2 {
+            let (status, _) = guest.try_sh(&format!("taskset -c {cpu} compat syscall"));
+            assert_eq!(status, ILLEGAL_INSTRUCTION);
+        }
     }
 }
 

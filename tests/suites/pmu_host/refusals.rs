@@ -27,6 +27,11 @@ pub(crate) fn tests() -> Vec<Test> {
             signals_leave_nothing,
         ),
         Test::new("ending::stop_and_timeout", Needs::Nothing, stop_and_timeout),
+        Test::new(
+            "ending::a_dead_file_server_is_an_error",
+            Needs::Nothing,
+            a_dead_file_server_is_an_error,
+        ),
     ]
 }
 
@@ -120,4 +125,15 @@ fn stop_and_timeout() {
     assert_eq!(host::ps(vm.name()), None);
     assert_eq!(vm.finish().summary["exit"]["reason"], "stopped");
     assert_eq!(host::try_sh(&format!("{busy} --timeout 1")).0, 124);
+}
+
+fn a_dead_file_server_is_an_error() {
+    let mut vm = Vm::bare("--share . --append busy");
+    vm.read_to("counters");
+    host::sh(&format!("kill -KILL {}", host::children(vm.pid())[0]));
+    let ended = vm.finish();
+    assert!(
+        ended.status == Some(125) && ended.stderr.contains("`share0`"),
+        "{ended:?}"
+    );
 }

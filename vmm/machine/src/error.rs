@@ -32,6 +32,11 @@ pub enum Error {
     #[error("KVM gave up on the guest at {rip:#x} ({reason}); check that the kernel is for a PC")]
     #[expect(missing_docs, reason = "the message shows what each field is")]
     Guest { reason: String, rip: u64 },
+    /// The file server of the share with this tag has gone.
+    #[error(
+        "the file server of the share `{0}` has ended: it was killed, or the guest broke its protocol"
+    )]
+    FileServer(String),
     /// A call to the host failed.
     #[error("cannot {action}")]
     #[expect(missing_docs, reason = "the message shows what each field is")]

@@ -8,6 +8,7 @@ mod config;
 pub mod control;
 mod cpuid;
 mod devices;
+mod ending;
 mod error;
 pub mod host;
 mod machine;

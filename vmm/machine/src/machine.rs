@@ -1,28 +1,29 @@
 //! Builds a machine from its parts, runs it, and ends it.
 
+use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
+
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use event_manager::{
-    EventManager, EventOps, EventSet, EventSubscriber, Events, MutEventSubscriber, SubscriberOps,
-};
+use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
 use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PIT_SPEAKER_DUMMY, KVM_PMU_CAP_DISABLE};
 use kvm_bindings::{kvm_enable_cap, kvm_pit_config};
 use kvm_ioctls::{VcpuFd, VmFd};
-use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
+
 use vmm_sys_util::signal::Killable;
 
 use crate::boot::{self, Kernel};
-use crate::config::{Config, Exit, MAX_CPUS};
-use crate::devices::pci::msix::Router;
+use crate::config::{Config, Exit, MAX_CPUS, Share};
+use crate::memory::Memory;
+
+use crate::devices::Bus;
 use crate::devices::pci::{self, PciBus};
 use crate::devices::platform::Platform;
 use crate::devices::serial::Serial;
-use crate::devices::virtio::{Console, Device, FileSystem, VirtioPci};
-use crate::devices::{Bus, lock};
+use crate::devices::virtio::{Console, Device, FileSystem};
+use crate::ending::{Ending, ServerWatch};
 use crate::error::{Context, Error, Result};
 use crate::vcpu::{self, Board, kick};
 use crate::vpmu::{self, VpmuStatus};
@@ -30,43 +31,6 @@ use crate::{cpuid, host, memory};
 
 /// How long to wait for vCPU threads. One may be stuck writing to a console that nobody reads.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
-
-/// How a machine ends. The first to say so decides.
-pub(crate) struct Ending {
-    reached: AtomicBool,
-    outcome: Mutex<Option<Result<Exit>>>,
-    bell: EventFd,
-}
-
-impl Ending {
-    fn new() -> Result<Arc<Self>> {
-        Ok(Arc::new(Self {
-            reached: AtomicBool::new(false),
-            outcome: Mutex::new(None),
-            bell: EventFd::new(EFD_CLOEXEC).to("create an eventfd")?,
-        }))
-    }
-
-    pub(crate) fn is_reached(&self) -> bool {
-        self.reached.load(Ordering::SeqCst)
-    }
-
-    fn reach(&self, outcome: Result<Exit>) {
-        lock(&self.outcome).get_or_insert(outcome);
-        self.reached.store(true, Ordering::SeqCst);
-        // It fails only when it has been rung to the brim.
-        let _ = self.bell.write(1);
-    }
-}
-
-impl EventSubscriber for Ending {
-    fn init(&self, ops: &mut EventOps) {
-        ops.add(Events::new(&self.bell, EventSet::IN))
-            .expect("a new epoll instance takes an eventfd");
-    }
-
-    fn process(&self, _events: Events, _ops: &mut EventOps) {}
-}
 
 /// Watches and stops a machine from any thread. It stays valid after the machine's end.
 #[derive(Clone)]
@@ -98,7 +62,7 @@ impl Handle {
 pub struct Machine {
     board: Arc<Board>,
     vcpus: Vec<VcpuFd>,
-    console: Option<Arc<Mutex<Console>>>,
+    subscribers: Vec<Box<dyn MutEventSubscriber + Send>>,
 }
 
 impl Machine {
@@ -133,33 +97,22 @@ impl Machine {
         if let Some(input) = config.console_input {
             Arc::clone(&serial).feed(input.into(), is_linux)?;
         }
-        let console = (config.session)
-            .map(|socket| {
-                Console::new(socket, memory.clone())
-                    .map(Mutex::new)
-                    .map(Arc::new)
-            })
-            .transpose()?;
-        let mut devices: Vec<Arc<Mutex<dyn Device>>> = Vec::new();
-        devices.extend(console.clone().map(|console| console as _));
-        for share in config.shares {
-            let device = FileSystem::new(&share.tag, share.backend, memory.clone())?;
-            devices.push(Arc::new(Mutex::new(device)));
+        let ending = Ending::new()?;
+        let mut devices = Devices::default();
+        devices.subscribers.push(Box::new(ending.clone()));
+        if let Some(socket) = config.session {
+            devices.add_console(socket, &memory)?;
         }
-        let router = Router::new(vm.clone());
-        let plug = |(index, device)| {
-            VirtioPci::new(index, device, vm.clone(), memory.clone(), router.clone())
-        };
+        for share in config.shares {
+            devices.add_share(share, &memory, &ending)?;
+        }
         let ram = memory::ram(&memory).map(|ram| ram.end - ram.start).sum();
         let bus = Bus {
             serial,
             platform: Mutex::new(Platform::new(config.cpus, ram)),
-            pci: Mutex::new(PciBus::new(
-                (0..).zip(devices).map(plug).collect::<Result<_>>()?,
-            )),
+            pci: Mutex::new(PciBus::new(devices.virtio, &vm, &memory)?),
         };
 
-        let ending = Ending::new()?;
         let board = Arc::new(Board {
             vm,
             memory,
@@ -170,7 +123,7 @@ impl Machine {
         Ok(Self {
             board,
             vcpus,
-            console,
+            subscribers: devices.subscribers,
         })
     }
 
@@ -185,11 +138,9 @@ impl Machine {
     /// Runs the guest until it ends or is stopped.
     pub fn run(self) -> Result<Exit> {
         let ending = self.board.ending.clone();
-        let mut events: EventManager<Box<dyn MutEventSubscriber>> =
-            EventManager::new().to("create the event loop")?;
-        events.add_subscriber(Box::new(ending.clone()));
-        if let Some(console) = self.console {
-            events.add_subscriber(Box::new(console));
+        let mut events = EventManager::new().to("create the event loop")?;
+        for subscriber in self.subscribers {
+            events.add_subscriber(subscriber);
         }
 
         kick::install_handler()?;
@@ -221,7 +172,36 @@ impl Machine {
             let _ = thread.kill(kick::KICK as libc::c_int);
         }
         let _ = all_ended.recv_timeout(STOP_PATIENCE);
-        lock(&ending.outcome).take().unwrap_or(Ok(Exit::Stopped))
+        ending.take()
+    }
+}
+
+/// The virtio devices, and whatever waits in the event loop.
+#[derive(Default)]
+struct Devices {
+    virtio: Vec<Arc<Mutex<dyn Device>>>,
+    subscribers: Vec<Box<dyn MutEventSubscriber + Send>>,
+}
+
+impl Devices {
+    fn add_console(&mut self, socket: UnixStream, memory: &Memory) -> Result<()> {
+        let console = Arc::new(Mutex::new(Console::new(socket, memory.clone())?));
+        self.virtio.push(console.clone());
+        self.subscribers.push(Box::new(console));
+        Ok(())
+    }
+
+    fn add_share(&mut self, share: Share, memory: &Memory, ending: &Arc<Ending>) -> Result<()> {
+        let socket = share.backend.try_clone().to("watch a file server")?;
+        let device = FileSystem::new(&share.tag, share.backend, memory.clone())?;
+        self.virtio.push(Arc::new(Mutex::new(device)));
+        let (tag, ending) = (share.tag, ending.clone());
+        self.subscribers.push(Box::new(ServerWatch {
+            tag,
+            socket,
+            ending,
+        }));
+        Ok(())
     }
 }
 

@@ -4,7 +4,6 @@ use std::ops::RangeInclusive;
 
 use crate::event::{Architectural, EventKind, Vendor};
 use crate::model::{amd, intel};
-use crate::source::Source;
 
 /// A counter, by its bit in the global control and status registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,11 +40,11 @@ impl Layout {
         }
     }
 
-    /// A PMU that hides what `source` cannot count, as far as the vendor's CPUID allows.
+    /// A PMU that hides what its source cannot count, as far as the vendor's CPUID allows.
     /// `general` is clamped to [`Self::general_range`].
-    pub fn new(vendor: Vendor, general: u8, source: &dyn Source) -> Self {
+    pub fn new(vendor: Vendor, general: u8, countable: impl Fn(EventKind) -> bool) -> Self {
         let range = Self::general_range(vendor);
-        let supports = |event| source.supports(EventKind::Architectural(event));
+        let supports = |event| countable(EventKind::Architectural(event));
         let (fixed, hidden_events) = match vendor {
             Vendor::Amd => (0, 0),
             // Fixed counters can only be left off the end, and the last is ref-cycles.

@@ -2,16 +2,13 @@
 
 use std::time::Duration;
 
-use crate::event::{Event, EventKind};
+use crate::event::Event;
 
 /// The alarm distance that stands for "never".
 pub const NO_ALARM: u64 = 1 << 46;
 
 /// A supply of counts for one vCPU. It is only called while that vCPU is out of the guest.
 pub trait Source {
-    /// Whether [`open`](Self::open) could ever succeed for this event.
-    fn supports(&self, kind: EventKind) -> bool;
-
     /// Starts counting from zero, with no alarm.
     fn open(&mut self, event: Event) -> Result<Box<dyn Meter>, Refusal>;
 

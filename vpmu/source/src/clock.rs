@@ -116,6 +116,12 @@ impl Clock {
         })
     }
 
+    /// Whether a clock can count this event.
+    pub fn can_count(kind: EventKind) -> bool {
+        use Architectural::{Cycles, RefCycles};
+        matches!(kind, EventKind::Architectural(Cycles | RefCycles))
+    }
+
     /// Call right before `KVM_RUN`. It costs nothing while no meter is open.
     pub fn entering_guest(&self) -> io::Result<()> {
         let state = &mut *self.state.borrow_mut();
@@ -184,13 +190,8 @@ impl State {
 }
 
 impl Source for Clock {
-    fn supports(&self, kind: EventKind) -> bool {
-        use Architectural::{Cycles, RefCycles};
-        matches!(kind, EventKind::Architectural(Cycles | RefCycles))
-    }
-
     fn open(&mut self, event: Event) -> Result<Box<dyn Meter>, Refusal> {
-        if !self.supports(event.kind) {
+        if !Self::can_count(event.kind) {
             return Err(Refusal::Unsupported);
         }
         let mut state = self.state.borrow_mut();

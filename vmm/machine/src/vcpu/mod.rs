@@ -10,8 +10,8 @@ use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 
 use crate::config::Exit;
 use crate::devices::Bus;
+use crate::ending::Ending;
 use crate::error::{Context, Error, Result};
-use crate::machine::Ending;
 use crate::memory::Memory;
 use crate::vpmu::{self, Cause, VcpuPmu};
 use kick::Kickable;

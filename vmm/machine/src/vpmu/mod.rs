@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use kvm_bindings::{KVM_CAP_HALT_POLL, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER};
 use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
 use vpmu_core::{Cpuid, Identity, Layout, Vendor};
-use vpmu_source::{Clock, Hardware, HostPmu, host_vendor};
+use vpmu_source::{Clock, HostPmu, host_vendor};
 
 pub(crate) use driver::{Cause, VcpuPmu};
 pub use ledger::{LossReport, VpmuStatus};
@@ -21,7 +21,7 @@ pub use options::{OnLoss, SourceKind, VpmuOptions};
 use crate::boot::KernelKind;
 use crate::error::{Context, Result};
 use crate::machine::enable_cap;
-use crate::vcpu::kick::KICK;
+
 use ledger::Ledger;
 use trap::Hooks;
 
@@ -64,12 +64,13 @@ impl Shared {
             .or(host_vendor())
             .ok_or(Error::UnknownVendor)?;
         options.check(vendor).map_err(Error::Options)?;
-        // From then on KVM says whether it can turn its PMU off, or has none to turn off.
+        // KVM_CAP_PMU_CAPABILITY reads zero both where KVM has no PMU and where it is too old
+        // to turn it off. This capability came in the same release, and tells the two apart.
         if vm.check_extension_raw(kvm_bindings::KVM_CAP_DISABLE_QUIRKS2.into()) == 0 {
             return Err(Error::OldKvm.into());
         }
         let host_pmu = choose_source(options.source)?;
-        let layout = choose_layout(vendor, options.counters, host_pmu.as_ref())?;
+        let layout = choose_layout(vendor, options.counters, host_pmu.as_ref());
 
         let is_foreign = host_vendor() != Some(vendor);
         if is_foreign {
@@ -146,22 +147,20 @@ fn choose_source(asked: Option<SourceKind>) -> Result<Option<HostPmu>, Error> {
 
 /// By default the guest gets as many counters as can run at once. Its own perf then does
 /// any multiplexing, and shows it beside each count.
-fn choose_layout(vendor: Vendor, asked: Option<u8>, host_pmu: Option<&HostPmu>) -> Result<Layout> {
+fn choose_layout(vendor: Vendor, asked: Option<u8>, host_pmu: Option<&HostPmu>) -> Layout {
     const CLOCK_COUNTERS: u8 = 6;
     let Some(pmu) = host_pmu else {
-        let clock = Clock::new(1, KICK).to("create the clock source")?;
-        return Ok(Layout::new(vendor, asked.unwrap_or(CLOCK_COUNTERS), &clock));
+        return Layout::new(vendor, asked.unwrap_or(CLOCK_COUNTERS), Clock::can_count);
     };
-    let source = Hardware::new(pmu.clone(), KICK);
-    let general = asked.unwrap_or_else(|| {
+    let with = |general| Layout::new(vendor, general, |kind| pmu.can_count(kind));
+    with(asked.unwrap_or_else(|| {
         // The guest's fixed counters take general ones of a host that has none.
         let borrowed = match host_vendor() {
             Some(Vendor::Intel) => 0,
-            _ => Layout::new(vendor, 0, &source).fixed(),
+            _ => with(0).fixed(),
         };
         pmu.free_counters().saturating_sub(borrowed)
-    });
-    Ok(Layout::new(vendor, general, &source))
+    }))
 }
 
 fn filter_msrs(vm: &VmFd, layout: &Layout, hooks: &Hooks) -> Result<()> {

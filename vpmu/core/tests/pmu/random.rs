@@ -77,7 +77,8 @@ proptest! {
         rig.run(101_000);
         rig.select(0, INSTRUCTIONS);
         rig.preset(0, 0);
-        rig.acknowledge(0x3f | u64::from(vendor == Vendor::Intel) * (3 << 32));
+        let overflowed = rig.status();
+        rig.acknowledge(overflowed);
         rig.enable(1);
         rig.run(10);
         prop_assert_eq!(rig.count(0), 10_000);

@@ -60,24 +60,24 @@ impl Host {
     }
 }
 
-/// An AMD host: it has no ref-cycles, and cannot count Intel's raw events.
+/// The host is AMD's: it has no ref-cycles, and cannot count Intel's raw events.
+fn is_countable(kind: EventKind) -> bool {
+    use Architectural::{BranchMisses, Branches, Cycles, Instructions};
+    match kind {
+        EventKind::Architectural(event) => {
+            [Cycles, Instructions, Branches, BranchMisses].contains(&event)
+        }
+        EventKind::Raw { vendor, .. } => vendor == Vendor::Amd,
+    }
+}
+
 struct FakeSource(Rc<RefCell<Host>>);
 
 impl Source for FakeSource {
-    fn supports(&self, kind: EventKind) -> bool {
-        use Architectural::{BranchMisses, Branches, Cycles, Instructions};
-        match kind {
-            EventKind::Architectural(event) => {
-                [Cycles, Instructions, Branches, BranchMisses].contains(&event)
-            }
-            EventKind::Raw { vendor, .. } => vendor == Vendor::Amd,
-        }
-    }
-
     fn open(&mut self, event: Event) -> Result<Box<dyn Meter>, Refusal> {
         let mut host = self.0.borrow_mut();
         host.calls += 1;
-        if !self.supports(event.kind) {
+        if !is_countable(event.kind) {
             return Err(Refusal::Unsupported);
         }
         if host.in_use() >= host.free_counters {
@@ -151,7 +151,7 @@ impl Rig {
             ..Host::default()
         }));
         let source = FakeSource(host.clone());
-        let layout = Layout::new(vendor, COUNTERS, &source);
+        let layout = Layout::new(vendor, COUNTERS, is_countable);
         Self {
             vpmu: Vpmu::new(layout, Box::new(source)),
             layout,

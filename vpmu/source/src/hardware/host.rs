@@ -90,6 +90,11 @@ impl HostPmu {
         held.len() as u8
     }
 
+    /// Whether the host has this event, as far as can be known without opening it.
+    pub fn can_count(&self, kind: EventKind) -> bool {
+        self.encode(kind).is_some()
+    }
+
     pub(super) fn encode(&self, kind: EventKind) -> Option<Encoding> {
         match kind {
             EventKind::Architectural(event) => self.events.contains(&event).then(|| generic(event)),

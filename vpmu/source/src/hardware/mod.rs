@@ -7,7 +7,7 @@ use std::io;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use vpmu_core::{Event, EventKind, Health, Meter, Reading, Refusal, Source};
+use vpmu_core::{Event, Health, Meter, Reading, Refusal, Source};
 
 pub use host::{Error, HostPmu, host_vendor};
 use sys::{PerfEvent, TRUE_BITS};
@@ -34,10 +34,6 @@ impl Hardware {
 }
 
 impl Source for Hardware {
-    fn supports(&self, kind: EventKind) -> bool {
-        self.pmu.encode(kind).is_some()
-    }
-
     fn open(&mut self, event: Event) -> Result<Box<dyn Meter>, Refusal> {
         let encoding = self.pmu.encode(event.kind).ok_or(Refusal::Unsupported)?;
         let mut perf = PerfEvent::open(encoding, event.rings).map_err(refusal)?;

@@ -1,12 +1,18 @@
 //! One PCI bus: a host bridge in slot 0, and a virtio device in each later slot.
 
 pub(super) mod config;
-pub(crate) mod msix;
+pub(super) mod msix;
 
-use super::virtio::VirtioPci;
+use std::sync::{Arc, Mutex};
+
+use kvm_ioctls::VmFd;
+
+use super::virtio::{Device, VirtioPci};
 use super::{little_endian, read_at};
-use crate::memory::PCI_ECAM;
+use crate::error::Result;
+use crate::memory::{Memory, PCI_ECAM};
 use config::{ConfigSpace, Identity};
+use msix::Router;
 
 pub(super) const ADDRESS_PORT: u16 = 0xcf8;
 const DATA_PORT: u16 = 0xcfc;
@@ -52,12 +58,20 @@ pub(crate) struct PciBus {
 }
 
 impl PciBus {
-    pub(crate) fn new(devices: Vec<VirtioPci>) -> Self {
-        Self {
+    pub(crate) fn new(
+        devices: Vec<Arc<Mutex<dyn Device>>>,
+        vm: &Arc<VmFd>,
+        memory: &Memory,
+    ) -> Result<Self> {
+        let router = Router::new(vm.clone());
+        let plug = |(index, device)| {
+            VirtioPci::new(index, device, vm.clone(), memory.clone(), router.clone())
+        };
+        Ok(Self {
             bridge: ConfigSpace::new(HOST_BRIDGE),
-            devices,
+            devices: (0..).zip(devices).map(plug).collect::<Result<_>>()?,
             address: 0,
-        }
+        })
     }
 
     fn addressed(&self, port: u16) -> Option<Place> {

@@ -6,10 +6,10 @@
 //! Unlike a breakpoint, this leaves the guest its debug registers and its own INT3s.
 
 mod cpu;
+mod hooks;
 mod prologue;
 
-use std::ops::{Range, RangeInclusive};
-use std::sync::Mutex;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use kvm_bindings::{
@@ -18,22 +18,15 @@ use kvm_bindings::{
 use kvm_ioctls::VcpuFd;
 use vm_memory::GuestMemoryMmap;
 use vpmu_core::{Cpuid, Rings, Vpmu};
-use vpmu_guest::LinearAddress;
 
 pub(super) use cpu::Cpu;
 use cpu::Frame;
-use prologue::Prologue;
+pub(super) use hooks::Hooks;
+use hooks::{FAULT_PORT, Hook, SYSCALL_PORT};
 
-use crate::boot::KernelKind;
-use crate::devices::lock;
 use crate::error::{Context, Result};
 use crate::vcpu::{get_msr, set_msr};
 
-const FAULT_PORT: u8 = 0xe4;
-const SYSCALL_PORT: u8 = 0xe5;
-const OUT: u8 = 0xe6;
-/// The second OUT is written only where CSTAR needs somewhere to point.
-const PATCH: [u8; 4] = [OUT, FAULT_PORT, OUT, SYSCALL_PORT];
 /// Of OUT, RDPMC, RDMSR and SYSCALL alike.
 const INSTRUCTION_SIZE: u64 = 2;
 const RDPMC: [u8; 2] = [0x0f, 0x33];
@@ -46,7 +39,6 @@ const INVALID_OPCODE: u8 = 6;
 
 /// Linux changes its handler only by kexec, which takes longer than this.
 const LINUX_RECHECK: Duration = Duration::from_millis(50);
-const MAX_HOOKS: usize = 256;
 
 /// Hides what would take faults past the hook, or object to it: FRED, and CET.
 pub(super) fn hide_conflicting_features(cpuid: &mut Cpuid) {
@@ -60,85 +52,6 @@ pub(super) fn hide_conflicting_features(cpuid: &mut Cpuid) {
             leaf.ecx &= !ECX_SHADOW_STACK;
             leaf.edx &= !EDX_BRANCH_TRACKING;
         }
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Hook {
-    handler: LinearAddress,
-    original: [u8; 8],
-    /// `None` if the displaced instructions must be put back and single-stepped.
-    prologue: Option<Prologue>,
-}
-
-/// The handlers that have been patched, in a whole VM.
-pub(super) struct Hooks {
-    is_linux: bool,
-    guards_cstar: bool,
-    hooks: Mutex<Vec<Hook>>,
-}
-
-impl Hooks {
-    /// Linux leaves CSTAR unset on what it takes for Intel. An AMD CPU would then let any
-    /// 32-bit program SYSCALL into ring 0 at address 0, so `intel_on_amd` guards it.
-    pub(super) fn new(kernel: KernelKind, intel_on_amd: bool) -> Self {
-        Self {
-            is_linux: kernel.is_linux(),
-            guards_cstar: kernel.is_linux() && intel_on_amd,
-            hooks: Mutex::default(),
-        }
-    }
-
-    /// The MSRs that stand for RDPMC's indices.
-    ///
-    /// A kernel-mode RDPMC of Linux's that has faulted once becomes an RDMSR, which has the
-    /// same size and registers and costs one exit, not two. Linux has no other use for these
-    /// numbers, and gives RDPMC no others; of other guests we cannot know that.
-    pub(super) fn rdpmc_aliases(&self) -> &'static [RangeInclusive<u32>] {
-        if self.is_linux {
-            &[0..=7, 0x4000_0000..=0x4000_0002]
-        } else {
-            &[]
-        }
-    }
-
-    /// Whether every RDPMC is caught. While a handler is being stepped, other vCPUs' are not.
-    pub(super) fn are_reliable(&self) -> bool {
-        lock(&self.hooks)
-            .last()
-            .is_some_and(|hook| hook.prologue.is_some())
-    }
-
-    fn patch(&self) -> &'static [u8] {
-        &PATCH[..if self.guards_cstar { 4 } else { 2 }]
-    }
-
-    fn find(&self, handler: LinearAddress) -> Option<Hook> {
-        lock(&self.hooks)
-            .iter()
-            .copied()
-            .find(|hook| hook.handler == handler)
-    }
-
-    /// Patches the vCPU's present #GP handler, unless that has been done.
-    fn install(&self, cpu: &Cpu) -> Option<LinearAddress> {
-        let handler = cpu.general_protection_handler()?;
-        let mut hooks = lock(&self.hooks);
-        let original = cpu.space.read(handler)?;
-        if original.starts_with(self.patch()) {
-            return Some(handler);
-        }
-        hooks.retain(|hook| hook.handler != handler);
-        if hooks.len() == MAX_HOOKS {
-            return None;
-        }
-        let prologue = Prologue::decode(&original, self.patch().len());
-        hooks.push(Hook {
-            handler,
-            original,
-            prologue,
-        });
-        cpu.space.write(handler, self.patch()).map(|()| handler)
     }
 }
 
@@ -169,6 +82,10 @@ impl<'a> Trap<'a> {
     /// Linux is not patched before it touches its PMU, since until then it patches its own
     /// handlers. Other guests change their IDT at will, and get a look at every exit.
     pub(super) fn maintain(&mut self, vcpu: &VcpuFd, touched_pmu: bool) -> Result<()> {
+        // The later vCPUs need not ever touch their PMU, but each exits once as it starts.
+        if self.cstar == 0 {
+            self.guard_cstar(vcpu)?;
+        }
         let is_stale = || {
             self.checked_at
                 .is_none_or(|at| at.elapsed() > LINUX_RECHECK)
@@ -186,11 +103,16 @@ impl<'a> Trap<'a> {
             self.stepping = None;
         }
         self.checked_at = Some(Instant::now());
-        if let Some(handler) = self.hooks.install(&cpu)
-            && self.hooks.guards_cstar
+        self.hooks.install(&cpu);
+        self.guard_cstar(vcpu)
+    }
+
+    fn guard_cstar(&mut self, vcpu: &VcpuFd) -> Result<()> {
+        if self.hooks.guards_cstar
+            && let Some(hook) = self.hooks.latest()
             && [0, self.cstar].contains(&get_msr(vcpu, MSR_CSTAR)?)
         {
-            self.cstar = handler.plus(INSTRUCTION_SIZE).0;
+            self.cstar = hook.handler.plus(INSTRUCTION_SIZE).0;
             set_msr(vcpu, MSR_CSTAR, self.cstar)?;
         }
         Ok(())
