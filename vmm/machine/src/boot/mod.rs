@@ -148,3 +148,6 @@ fn memory_map(memory: &GuestMemoryMmap) -> Vec<(Range<u64>, Usage)> {
     map.sort_by_key(|(range, _)| range.start);
     map
 }
+
+#[cfg(test)]
+mod tests;
