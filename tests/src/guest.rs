@@ -7,14 +7,13 @@ use crate::Vm;
 const END: &str = "@@status";
 
 /// Warnings that say nothing against the vPMU.
-const HARMLESS: [&str; 4] = [
+const HARMLESS: [&str; 3] = [
     // The price of hiding an event that the source cannot count.
     "CPUID marked event:",
     // Our init turns perf's self-throttling off.
     "Dynamic interrupt throttling disabled",
-    // An emulated host is slow, and has no microcode.
+    // An emulated host is slow.
     "hrtimer: interrupt took",
-    "Speculative Return Stack Overflow:",
 ];
 
 /// A Linux guest with a shell. As a [`Vm`] it can be watched from outside.

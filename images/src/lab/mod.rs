@@ -72,6 +72,17 @@ impl Flavour {
             .find(|flavour| flavour.to_string() == name)
     }
 
+    /// What a Linux guest inside this lab should have on its command line.
+    ///
+    /// An emulated CPU has no return stack to overflow, nor the microcode whose absence Linux
+    /// would warn of. The plain one runs SYSENTER wrongly, so 32-bit programs get no vDSO.
+    pub fn guest_kernel_args(self) -> &'static str {
+        match self {
+            Self::Plain => "spec_rstack_overflow=off vdso32=0",
+            Self::Pmu => "spec_rstack_overflow=off",
+        }
+    }
+
     /// Whether this flavour's QEMU is there, so that a lab boots with nothing to install or compile.
     pub fn is_built(self, cache: &Cache) -> bool {
         match self {

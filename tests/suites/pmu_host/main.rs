@@ -143,10 +143,11 @@ fn stock_guests() -> Vec<Test> {
             ));
         }
     }
-    for cpu in ["skylake", "sapphire-rapids"] {
+    // Without IBRS, which the lab's CPU lacks, Skylake has only this against Retbleed.
+    for (cpu, mitigation) in [("skylake", "stuff"), ("sapphire-rapids", "auto")] {
         tests.extend(in_one_guest(
             cpu,
-            &format!("--cpus 2 --vpmu=cpu={cpu}"),
+            &format!("--cpus 2 --vpmu=cpu={cpu} --append retbleed={mitigation}"),
             &[NAMED_CPU, LAST],
         ));
     }

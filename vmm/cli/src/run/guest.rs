@@ -132,10 +132,8 @@ impl<'a> Guest<'a> {
         if !has_reader && !matches!(self.kind, Kind::BareMetal) {
             words.push("quiet");
         }
-        // The plain lab's QEMU runs the SYSENTER that an AMD CPU would leave to KVM, and gets it
-        // wrong. Without their vDSO, 32-bit programs make system calls another way.
-        if Flavour::current() == Some(Flavour::Plain) && !matches!(self.kind, Kind::BareMetal) {
-            words.push("vdso32=0");
+        if !matches!(self.kind, Kind::BareMetal) {
+            words.extend(Flavour::current().map(Flavour::guest_kernel_args));
         }
         words.extend(self.args.append.iter().map(String::as_str));
         words.join(" ")
