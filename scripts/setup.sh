@@ -48,7 +48,7 @@ install_packages() {
 
     say "installing $*"
     as_root sh -c "apt-get -qq update; DEBIAN_FRONTEND=noninteractive \
-apt-get -qq install --no-install-recommends $*"
+apt-get -qq -o DPkg::Lock::Timeout=600 install --no-install-recommends $*"
 }
 
 # Ubuntu has no linux-perf, and a perf from anywhere will do.
