@@ -7,7 +7,7 @@ export PATH := $(shell scripts/setup.sh --path)
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 TALLYVM := $(TARGET)/release/tallyvm
 
-.PHONY: build demo test check install
+.PHONY: build demo test check bench install
 .NOTPARALLEL:
 
 build:
@@ -31,6 +31,9 @@ check:
 test: check build
 	@scripts/setup.sh test
 	TALLYVM=$(TALLYVM) cargo test --locked -p tallyvm-tests
+
+bench: build
+	cargo bench --locked -p tallyvm --bench report
 
 # Under sudo this installs what `make` built, since root seldom has a Rust toolchain.
 install: $(if $(and $(SUDO_USER),$(wildcard $(TALLYVM))),,build)

@@ -56,6 +56,11 @@ perf_package() {
     perf --version >/dev/null 2>&1 || echo linux-perf
 }
 
+# Debian has pprof only as a part of Go.
+pprof_package() {
+    go tool -n pprof >/dev/null 2>&1 || echo golang-go
+}
+
 cargo_is_recent() {
     found=$(cargo --version 2>/dev/null | cut -d ' ' -f 2)
     [ -n "$found" ] && printf '%s\n' "$rust_version" "$found" | sort -C -V
@@ -93,7 +98,7 @@ build)
     install_rust
     ;;
 check)
-    install_packages "$build_packages gcc-multilib shellcheck"
+    install_packages "$build_packages gcc-multilib shellcheck $(perf_package) $(pprof_package)"
     install_rust
     install_linters
     ;;

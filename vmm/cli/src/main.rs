@@ -5,6 +5,7 @@ mod lab;
 mod logger;
 mod process;
 mod ps;
+mod report;
 mod run;
 mod stop;
 mod text;
@@ -33,6 +34,8 @@ enum Command {
     Ps(ps::Args),
     /// End a VM and wait until it is gone
     Stop(stop::Args),
+    /// Turn a recording into a report, a flame graph, or a file for pprof or perf
+    Report(report::Args),
     /// Say what this host can do, and how to mend each lack
     Doctor(doctor::Args),
     /// Run a command on an emulated KVM host
@@ -69,6 +72,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Ps(args) => ps::run(&args),
         Command::Stop(args) => stop::run(&args),
+        Command::Report(args) => report::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Lab(args) => lab::run(args),
     };

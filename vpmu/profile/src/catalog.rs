@@ -27,10 +27,10 @@ impl Catalog {
     pub(crate) fn define(&mut self, record: Record) {
         match record {
             Record::Source(source) => {
-                let vm = source.vm.as_deref().map(|vm| self.unique(inert(vm)));
+                let vm = source.vm.as_deref().map(|vm| self.unique(shown(vm)));
                 self.sources.push(Source {
                     vm,
-                    event: inert(&source.event),
+                    event: shown(&source.event),
                     ..source
                 });
             }
@@ -42,9 +42,7 @@ impl Catalog {
     }
 
     pub(crate) fn add_text(&mut self, text: &str) -> u32 {
-        let is_blank = text.trim_matches([' ', '\t']).is_empty();
-        self.texts
-            .push(inert(if is_blank { UNKNOWN } else { text }).into());
+        self.texts.push(shown(text).into());
         (self.texts.len() - 1) as u32
     }
 
@@ -80,4 +78,10 @@ impl Catalog {
             (None, object) => format!("[{}]", inert(object)).into(),
         }
     }
+}
+
+/// Inert, and never blank.
+fn shown(text: &str) -> String {
+    let is_blank = text.trim_matches([' ', '\t']).is_empty();
+    inert(if is_blank { UNKNOWN } else { text })
 }

@@ -4,6 +4,7 @@
 //! recording up, and [`Live`] follows one as it is written. Nothing here knows of KVM or perf events.
 
 mod catalog;
+mod export;
 mod live;
 mod profile;
 pub mod recording;
@@ -11,6 +12,7 @@ mod state;
 pub mod symbols;
 mod text;
 
+pub use export::{Format, UnknownFormat};
 pub use live::{Hot, Live};
 pub use profile::{Filter, NoMatch, Profile};
 pub use recording::Error;

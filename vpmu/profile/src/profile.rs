@@ -113,6 +113,24 @@ impl Profile {
         self.counts.iter().map(|(_, count)| count).sum()
     }
 
+    /// How many samples are known to be missing, whatever the filter.
+    pub fn lost_samples(&self) -> u64 {
+        self.lost.values().copied().fold(0, u64::saturating_add)
+    }
+
+    /// Nanoseconds from the recording's first sample to its last.
+    pub(crate) fn duration(&self) -> u64 {
+        self.span.map_or(0, |(first, last)| last - first)
+    }
+
+    /// A stack's frames, outermost first.
+    pub(crate) fn stack(&self, stack: u32) -> &[u32] {
+        let start = stack
+            .checked_sub(1)
+            .map_or(0, |before| self.ends[before as usize]);
+        &self.frames[start..self.ends[stack as usize]]
+    }
+
     /// What a reader must know, a line each: an early end, lost samples and the recorder's notes.
     pub fn caveats(&self) -> Vec<String> {
         let flaw = (self.flaw.iter())
@@ -125,7 +143,16 @@ impl Profile {
             let plural = if *count == 1 { "" } else { "s" };
             format!("lost {count} sample{plural} of {whose}: {why}")
         });
-        flaw.chain(lost).chain(self.notes.iter().cloned()).collect()
+        let sources = &self.catalog.sources;
+        let is_mixed = (sources.iter())
+            .any(|source| (&source.event, source.period) != (&sources[0].event, sources[0].period));
+        let mixed = is_mixed.then(|| {
+            "the sources differ in event or period, so their samples do not weigh the same".into()
+        });
+        flaw.chain(lost)
+            .chain(mixed)
+            .chain(self.notes.iter().cloned())
+            .collect()
     }
 
     /// Drops the samples that `filter` does not want.

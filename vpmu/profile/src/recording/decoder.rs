@@ -1,7 +1,7 @@
 //! Splits a stream of bytes into records whose numbers all refer to earlier records.
 
 use super::Error;
-use super::wire::{self, MAGIC, Record, SEAL, VERSION};
+use super::wire::{self, DEEPEST_STACK, MAGIC, Record, SEAL, VERSION};
 
 #[derive(Default)]
 pub(crate) struct Decoder {
@@ -124,7 +124,9 @@ impl Defined {
                     && count(&mut self.frames)
             }
             Record::Stack(frames) => {
-                frames.iter().all(|&frame| frame < self.frames) && count(&mut self.stacks)
+                frames.len() <= DEEPEST_STACK
+                    && frames.iter().all(|&frame| frame < self.frames)
+                    && count(&mut self.stacks)
             }
             Record::Sample(_, site) => {
                 site.source < self.sources
