@@ -3,13 +3,12 @@
 use std::path::Path;
 use std::{fs, io};
 
-use perf_event_open_sys::bindings as perf;
 use vpmu_core::{Architectural, EventKind, Rings, Vendor};
+use vpmu_perf::abi as perf;
 
-use super::sys::{Encoding, PerfEvent};
+use super::pinned::{Encoding, PerfEvent};
 
 const EVENT_SOURCES: &str = "/sys/bus/event_source/devices";
-const PARANOID: &str = "/proc/sys/kernel/perf_event_paranoid";
 /// More than any model can use.
 const MOST_COUNTERS: usize = 12;
 
@@ -132,9 +131,7 @@ fn explain(error: io::Error, sources: &Path) -> Error {
     let has_pmu = ["cpu", "cpu_core"]
         .iter()
         .any(|name| sources.join(name).exists());
-    let paranoid = fs::read_to_string(PARANOID).ok();
-    let paranoid = paranoid.and_then(|level| level.trim().parse().ok());
-    match (error.raw_os_error(), paranoid) {
+    match (error.raw_os_error(), vpmu_perf::paranoia()) {
         _ if !has_pmu => Error::NoPmu,
         (Some(libc::ENOENT | libc::ENODEV | libc::EOPNOTSUPP), _) => Error::NoPmu,
         (Some(libc::EACCES), Some(level @ 2..)) => Error::Paranoid(level),

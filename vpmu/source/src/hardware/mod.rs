@@ -1,7 +1,7 @@
 //! The host's own counters, as perf events on the vCPU's thread that count in guest mode only.
 
 mod host;
-mod sys;
+mod pinned;
 
 use std::io;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use vpmu_core::{Event, Health, Meter, Reading, Refusal, Source};
 
 pub use host::{Error, HostPmu, host_vendor};
-use sys::{PerfEvent, TRUE_BITS};
+use pinned::{PerfEvent, TRUE_BITS};
 
 use crate::timer::thread_time;
 

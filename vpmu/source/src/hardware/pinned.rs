@@ -1,0 +1,73 @@
+//! A pinned, guest-only perf event on the calling thread.
+
+use std::io;
+
+use nix::sys::signal::Signal;
+use vpmu_core::{NO_ALARM, Rings};
+use vpmu_perf::{Event, Ring, Scope, abi};
+
+/// The width of the narrowest counters. Above the width the page's offset is of no use: the
+/// kernel takes it sometimes from a sign-extended counter, and sometimes from a bare one.
+pub(super) const TRUE_BITS: u32 = 40;
+
+/// An event as `perf_event_attr` names it.
+#[derive(Clone, Copy)]
+pub(super) struct Encoding {
+    pub(super) kind: u32,
+    pub(super) config: u64,
+}
+
+pub(super) struct PerfEvent {
+    event: Event,
+    ring: Option<Ring>,
+}
+
+impl PerfEvent {
+    pub(super) fn open(encoding: Encoding, rings: Rings) -> io::Result<Self> {
+        let mut attr = vpmu_perf::attributes(encoding.kind, encoding.config);
+        // Only a sampling event can be given a period later.
+        attr.__bindgen_anon_1.sample_period = NO_ALARM;
+        // Pinned, it either counts all the time or says that it has stopped.
+        attr.set_pinned(1);
+        attr.set_exclude_host(1);
+        attr.set_exclude_user((!rings.contains(Rings::USER)).into());
+        attr.set_exclude_kernel((!rings.contains(Rings::KERNEL)).into());
+        let event = Event::open(attr, Scope::Caller)?;
+        Ok(Self { event, ring: None })
+    }
+
+    /// Maps the event, and has each overflow send `signal` to the calling thread.
+    pub(super) fn watch(&mut self, signal: Signal) -> io::Result<()> {
+        self.ring = Some(Ring::new(&self.event, 1)?);
+        self.event.signal(nix::unistd::gettid(), signal)
+    }
+
+    /// Makes the event overflow `events` from now, and as often from then on.
+    pub(super) fn set_period(&self, events: u64) -> io::Result<()> {
+        self.event.set_period(events)
+    }
+
+    pub(super) fn is_on_a_counter(&self) -> bool {
+        self.event.read::<1>().is_some()
+    }
+
+    /// The count, right in its low [`TRUE_BITS`]; `None` once the event has lost its counter.
+    pub(super) fn count(&self) -> Option<u64> {
+        let live = self.ring.as_ref().and_then(Ring::live_count);
+        live.or_else(|| self.event.read().map(|[count]| count))
+    }
+
+    /// The count when the event last left its counter.
+    pub(super) fn last_count(&self) -> u64 {
+        self.ring.as_ref().map_or(0, Ring::last_count)
+    }
+
+    /// Whether the kernel has throttled the event since the last call.
+    pub(super) fn was_throttled(&mut self) -> bool {
+        let mut throttled = false;
+        if let Some(ring) = &mut self.ring {
+            ring.drain(|header, _| throttled |= header.type_ == abi::PERF_RECORD_THROTTLE);
+        }
+        throttled
+    }
+}
