@@ -1,8 +1,10 @@
 //! What the first page of an ELF file tells: which build it is, and how it is laid out in memory.
 
-use object::LittleEndian as LE;
+use std::path::Path;
+
 use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::{FileHeader, NoteIterator, ProgramHeader};
+use object::{LittleEndian as LE, ReadRef};
 use sha2::{Digest, Sha256};
 
 pub(super) const PAGE: usize = 4096;
@@ -33,6 +35,15 @@ impl Head {
         let page = padded(first_page);
         Self::parse_as::<FileHeader64<LE>>(&page)
             .or_else(|| Self::parse_as::<FileHeader32<LE>>(&page))
+    }
+
+    /// The head of a regular file.
+    pub fn read(path: &Path) -> Option<Self> {
+        let file = &super::image::open(path)?;
+        Self::parse(
+            file.read_bytes_at(0, file.len().ok()?.min(PAGE as u64))
+                .ok()?,
+        )
     }
 
     fn parse_as<Elf: FileHeader<Endian = LE>>(page: &[u8]) -> Option<Self> {

@@ -1,0 +1,70 @@
+//! Finds Linux's image in guest memory, wherever KASLR has put it.
+
+use std::ops::Range;
+
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+
+use crate::VcpuState;
+use crate::reader::Reader;
+
+/// Linux maps its image somewhere in here (Documentation/arch/x86/x86_64/mm.rst).
+pub(super) const KERNEL_MAP: Range<u64> = 0xffff_ffff_8000_0000..0xffff_ffff_c000_0000;
+/// The image starts at a multiple of this, and is mapped in pages of this size at first.
+pub(super) const ALIGNMENT: usize = 2 << 20;
+/// The most that is copied of any one part.
+const LARGEST_PART: u64 = 64 << 20;
+
+/// With page-table isolation a process has two roots, and user mode runs on the upper one.
+const USER_ROOT: u64 = 1 << 12;
+
+/// A reader that sees all of the kernel, even if the vCPU is in user mode.
+pub(super) fn kernel_reader<'a>(memory: &'a GuestMemoryMmap, state: &VcpuState) -> Reader<'a> {
+    let own = Reader::new(memory, state.paging);
+    if state.paging.cr3 & USER_ROOT == 0 {
+        return own;
+    }
+    // Without isolation the page below is anything, but if it maps the IDT it is a root too.
+    let twin = own.under(state.paging.cr3 & !USER_ROOT);
+    match twin.translate(state.idt) == own.translate(state.idt) {
+        true => twin,
+        false => own,
+    }
+}
+
+/// The image is contiguous in physical memory, so it can be read while the guest runs, with no
+/// help from page tables that may be freed meanwhile.
+pub(crate) struct Image<'a> {
+    memory: &'a GuestMemoryMmap,
+    pub(super) addresses: Range<u64>,
+    physical_start: u64,
+}
+
+impl<'a> Image<'a> {
+    pub(crate) fn locate(memory: &'a GuestMemoryMmap, state: &VcpuState) -> Option<Self> {
+        if !state.paging.is_long_mode() {
+            return None;
+        }
+        let reader = kernel_reader(memory, state);
+        let mut mapped = (KERNEL_MAP.step_by(ALIGNMENT))
+            .filter_map(|address| Some((address, reader.translate(address)?)));
+        let (start, physical_start) = mapped.next()?;
+        let (last, _) = mapped.last()?;
+        Some(Self {
+            memory,
+            addresses: start..last + ALIGNMENT as u64,
+            physical_start,
+        })
+    }
+
+    pub(super) fn copy(&self, part: Range<u64>) -> Option<Vec<u8>> {
+        let offset = part.start.checked_sub(self.addresses.start)?;
+        let length = part.end.checked_sub(part.start)?;
+        if length == 0 || length > LARGEST_PART || part.end > self.addresses.end {
+            return None;
+        }
+        let mut bytes = vec![0; length as usize];
+        let place = GuestAddress(self.physical_start + offset);
+        self.memory.read_slice(&mut bytes, place).ok()?;
+        Some(bytes)
+    }
+}

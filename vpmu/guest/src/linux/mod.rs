@@ -1,0 +1,242 @@
+//! Reads a running Linux with nothing but what its own image holds: kallsyms for addresses, BTF
+//! for the layout of structures, and ORC for stacks.
+
+mod btf;
+mod files;
+mod image;
+mod kallsyms;
+mod landmarks;
+mod mappings;
+mod modules;
+mod orc;
+mod tasks;
+#[cfg(test)]
+mod tests;
+mod trees;
+mod unwind;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use vm_memory::GuestMemoryMmap;
+use vpmu_profile::symbols::build_id_in_notes;
+
+use crate::reader::Reader;
+use crate::{Findings, KernelFrame, Snapshot, Stack, SymbolTable, VcpuState};
+use btf::Btf;
+use files::Files;
+pub(crate) use image::Image;
+use kallsyms::Kallsyms;
+use landmarks::Landmarks;
+use mappings::Mappings;
+use modules::Modules;
+use orc::{Numbering, Orc};
+use tasks::Tasks;
+use unwind::{Cursor, Left};
+
+const DEEPEST_STACK: usize = 127;
+/// A kernel's names take a fifth of this.
+const MOST_NAME_BYTES: usize = 32 << 20;
+
+pub(crate) const NO_KALLSYMS: &str = "the guest's kernel has no symbol table that can be read, so \
+    nothing in the guest has a name; build it with CONFIG_KALLSYMS_ALL and CONFIG_DEBUG_INFO_BTF";
+const NO_BTF: &str = "the guest's kernel has no BTF, so its processes, their functions and its \
+    modules have no names; build it with CONFIG_DEBUG_INFO_BTF";
+const NO_TASKS: &str = "the guest's kernel does not say where its current task is, so its \
+    processes and their functions have no names; build it with CONFIG_KALLSYMS_ALL";
+const NO_MAPPINGS: &str = "the guest's kernel keeps its processes' mappings in an unknown way, so \
+    their functions have no names; Linux 6.1 and 6.12 are known to work";
+
+/// The kernel itself, or a module.
+struct Code {
+    module: Option<Arc<str>>,
+    text: Range<u64>,
+    symbols: SymbolTable,
+    orc: Option<Orc>,
+}
+
+pub(crate) struct Linux {
+    kernel: Arc<Code>,
+    init_text: Range<u64>,
+    entry_text: Range<u64>,
+    modules: Option<Modules>,
+    tasks: Option<Tasks>,
+    mappings: Option<Mappings>,
+}
+
+/// What one vCPU has read lately.
+#[derive(Default)]
+pub(crate) struct Caches {
+    modules: modules::Cache,
+    processes: mappings::Cache,
+}
+
+impl Linux {
+    pub(crate) fn learn(image: &Image) -> Option<(Self, Findings)> {
+        let (symbols, landmarks) = read_symbols(image)?;
+        let section = |name| image.copy(landmarks.section(name)?);
+        let orc = section("orc_unwind").and_then(|entries| {
+            Some(Orc {
+                ips_address: landmarks.section("orc_unwind_ip")?.start,
+                ips: section("orc_unwind_ip")?,
+                numbering: Numbering::of(&entries),
+                entries,
+            })
+        });
+        let numbering = orc.as_ref().map_or(Numbering::New, |orc| orc.numbering);
+
+        let btf = section("BTF");
+        let btf = btf.as_deref().and_then(Btf::parse);
+        let btf = btf.as_ref();
+        let linux = Self {
+            kernel: Arc::new(Code {
+                module: None,
+                text: landmarks.between("_text", "_etext")?,
+                symbols,
+                orc,
+            }),
+            init_text: (landmarks.between("_sinittext", "_einittext")).unwrap_or_default(),
+            entry_text: (landmarks.between("__entry_text_start", "__entry_text_end"))
+                .unwrap_or_default(),
+            modules: btf.and_then(|btf| {
+                Some(Modules {
+                    head: landmarks.get("modules")?,
+                    fields: modules::Fields::read(btf)?,
+                    numbering,
+                })
+            }),
+            tasks: btf.and_then(|btf| Tasks::read(btf, &landmarks)),
+            mappings: btf.and_then(|btf| {
+                Mappings::read(btf, Files::read(btf, landmarks.get("vmemmap_base"))?)
+            }),
+        };
+        let lack = match (btf, &linux.tasks, &linux.mappings) {
+            (None, ..) => Some(NO_BTF),
+            (_, None, _) => Some(NO_TASKS),
+            (.., None) => Some(NO_MAPPINGS),
+            _ => None,
+        };
+        let build_id = section("notes").and_then(|notes| build_id_in_notes(&notes));
+        let findings = Findings {
+            linux: Some(build_id.unwrap_or_default()),
+            lacks: lack.into_iter().map(String::from).collect(),
+        };
+        Some((linux, findings))
+    }
+
+    pub(crate) fn snapshot(
+        &self,
+        memory: &GuestMemoryMmap,
+        state: &VcpuState,
+        caches: &mut Caches,
+    ) -> Snapshot {
+        let reader = image::kernel_reader(memory, state);
+        let mut snapshot = Snapshot {
+            in_kernel: state.in_kernel,
+            ..Default::default()
+        };
+        let mut last = self.walk(&reader, state, &mut caches.modules, &mut snapshot.kernel);
+
+        let mut process = None;
+        if let Some(tasks) = &self.tasks
+            && let Some(task) = tasks.current(&reader, state.kernel_gs_base)
+        {
+            snapshot.task = tasks.describe(&reader, task);
+            process = tasks.process(&reader, task);
+            // A walk that lost its way still has the user stack beneath it. But entry code may
+            // not have saved this entry's registers yet, and the last one's would mislead.
+            if !last.is_in_user_mode() && !self.entry_text.contains(&last.address()) {
+                last = (tasks.entry_frame(&reader, state.kernel_gs_base)).unwrap_or(last);
+            }
+            if process.is_none() {
+                return snapshot;
+            }
+        }
+        if let Left::InUserMode { is_64_bit } = last.left {
+            let (space, bottom) =
+                (process.as_ref()).map_or((&reader, 0), |own| (&own.reader, own.stack_bottom));
+            snapshot.stack = Some(Stack::copy(space, &last.registers, is_64_bit, bottom));
+            if let (Some(mappings), Some(process)) = (&self.mappings, &process) {
+                snapshot.mappings = mappings.of(&reader, &mut caches.processes, process.mm);
+            }
+        }
+        snapshot
+    }
+
+    /// Fills `frames` with the kernel's stack, and returns the last frame that was reached.
+    fn walk(
+        &self,
+        reader: &Reader,
+        state: &VcpuState,
+        cache: &mut modules::Cache,
+        frames: &mut Vec<KernelFrame>,
+    ) -> Cursor {
+        let mut cursor = Cursor::of(state);
+        while !cursor.is_in_user_mode() && frames.len() < DEEPEST_STACK {
+            let address = cursor.address();
+            let code = self.code_at(reader, cache, address);
+            let frame = code
+                .as_ref()
+                .map_or(KernelFrame::UNKNOWN, |code| code.frame(address));
+            let is_thunk = frame
+                .name
+                .as_ref()
+                .is_some_and(|name| name.contains("thunk"));
+            frames.push(frame);
+            let caller = match code.and_then(|code| code.orc.as_ref()?.rule(address)) {
+                Some(rule) => cursor.follow(reader, rule),
+                None => cursor.follow_frame_pointer(reader),
+            };
+            match caller.filter(Cursor::is_plausible) {
+                Some(caller) => cursor = caller,
+                None => break,
+            }
+            // A retpoline is about to "return" to the start of its target, which made no call.
+            let ip = cursor.registers.ip;
+            if is_thunk
+                && cursor.left == Left::ByCall
+                && self
+                    .code_at(reader, cache, ip)
+                    .is_some_and(|code| code.symbols.is_start(ip))
+            {
+                cursor.left = Left::InKernel;
+            }
+        }
+        cursor
+    }
+
+    fn code_at(&self, reader: &Reader, cache: &mut modules::Cache, at: u64) -> Option<Arc<Code>> {
+        if self.kernel.text.contains(&at) || self.init_text.contains(&at) {
+            return Some(self.kernel.clone());
+        }
+        self.modules.as_ref()?.find(reader, cache, at)
+    }
+}
+
+impl Code {
+    fn frame(&self, address: u64) -> KernelFrame {
+        KernelFrame {
+            module: self.module.clone(),
+            offset: address.wrapping_sub(self.text.start),
+            name: self.symbols.name(address).map(String::from),
+        }
+    }
+}
+
+fn read_symbols(image: &Image) -> Option<(SymbolTable, Landmarks)> {
+    let (mut symbols, mut landmarks) = (SymbolTable::default(), Landmarks::default());
+    let mut name_bytes = 0;
+    Kallsyms::find(image)?.for_each(|address, kind, name| {
+        // A function's padding has a symbol of its own, which no frame is ever in.
+        if name.starts_with(b"__pfx_") {
+            return;
+        }
+        landmarks.offer(name, address);
+        if matches!(kind, b't' | b'T' | b'w' | b'W') && name_bytes < MOST_NAME_BYTES {
+            name_bytes += name.len();
+            symbols.push(address, name);
+        }
+    });
+    symbols.sort();
+    Some((symbols, landmarks))
+}

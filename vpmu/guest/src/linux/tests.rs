@@ -1,0 +1,136 @@
+//! Snapshots of a tiny Linux, whole and damaged.
+
+use std::sync::Arc;
+
+use proptest::prelude::*;
+
+use crate::testing::*;
+use crate::{Inspector, Observer, Snapshot};
+
+fn look(guest: &Guest) -> (Snapshot, Vec<String>) {
+    let inspector = Arc::<Inspector>::default();
+    let snapshot = Observer::new(inspector.clone()).snapshot(&guest.memory, &guest.state);
+    (
+        snapshot,
+        inspector.findings().cloned().unwrap_or_default().lacks,
+    )
+}
+
+fn names(snapshot: &Snapshot) -> Vec<&str> {
+    let names = snapshot.kernel.iter().map(|frame| frame.name.as_deref());
+    names.map(|name| name.unwrap_or("?")).collect()
+}
+
+#[test]
+fn a_snapshot_reaches_from_a_module_down_to_the_program() {
+    for is_old in [false, true] {
+        let (snapshot, lacks) = look(&Guest::new(is_old, true));
+        assert_eq!(lacks, [""; 0]);
+        assert_eq!(names(&snapshot), ["helper", "inner", "outer"]);
+        assert_eq!(snapshot.kernel[0].module.as_deref(), Some("mod"));
+        let task = snapshot.task.unwrap();
+        assert_eq!((task.pid, task.tid, &*task.name), (42, 43, "prog"));
+        assert_eq!(snapshot.stack.unwrap().ip, PROGRAM + 9);
+        let [mapping] = &*snapshot.mappings.unwrap() else {
+            panic!()
+        };
+        assert_eq!((mapping.start, &*mapping.path), (PROGRAM, "/bin/prog"));
+    }
+}
+
+#[test]
+fn a_kernel_without_btf_gives_less_and_says_so() {
+    let (snapshot, lacks) = look(&Guest::new(false, false));
+    assert!(lacks[0].contains("CONFIG_DEBUG_INFO_BTF"));
+    assert_eq!(names(&snapshot), ["?", "inner", "outer"]);
+    assert!(snapshot.task.is_none() && snapshot.mappings.is_none());
+}
+
+#[test]
+fn a_lost_kernel_stack_keeps_the_user_stack_beneath() {
+    let guest = Guest::new(false, true);
+    guest.put(STACK + 16, &[0x1234]);
+    let (snapshot, _) = look(&guest);
+    assert_eq!(names(&snapshot), ["helper", "inner"]);
+    assert_eq!(snapshot.stack.unwrap().ip, PROGRAM + 9);
+}
+
+#[test]
+fn a_retpoline_leads_to_its_target() {
+    let mut guest = Guest::new(false, true);
+    (guest.state.registers.ip, guest.state.registers.sp) = (TEXT + 0x1f0, STACK + 8);
+    guest.put(STACK + 8, &[TEXT + 0x100]);
+    assert_eq!(names(&look(&guest).0), ["return_thunk", "inner", "outer"]);
+}
+
+#[test]
+fn loops_end() {
+    let guest = Guest::new(false, true);
+    // An interrupt that interrupted itself, and a folder that is its own grandparent.
+    guest.put(PT_REGS + 128, &[TEXT + 0x104, 0x10, 0, STACK + 16]);
+    guest.put(DENTRIES[1], &[DENTRIES[0]]);
+    let (snapshot, _) = look(&guest);
+    assert_eq!(
+        names(&snapshot)[..5],
+        ["helper", "inner", "outer", "inner", "outer"]
+    );
+    assert_eq!(snapshot.kernel.len(), super::DEEPEST_STACK);
+
+    // A module list without an end, and a tree whose every child is its root.
+    let mut guest = Guest::new(false, true);
+    guest.state.registers.ip = MODULE_TEXT + 0x1000;
+    guest.put(MODULE, &[MODULE]);
+    let root = MAPLE_NODE | 2 << 3 | 6;
+    guest.put(item(2), &[root]);
+    guest.put(MAPLE_NODE + 8, &[1; 15]);
+    guest.put(MAPLE_NODE + 128, &[root; 16]);
+    let (snapshot, _) = look(&guest);
+    assert_eq!(names(&snapshot), ["?", "inner", "outer"]);
+    assert_eq!(snapshot.mappings.unwrap().len(), 0);
+}
+
+fn word() -> impl Strategy<Value = u64> {
+    let pointer = (0..ITEMS, 0..32u64).prop_map(|(index, low)| item(index) + low);
+    prop_oneof![
+        pointer,
+        0..64u64,
+        TEXT..TEXT + 0x300,
+        Just(u64::MAX),
+        any::<u64>()
+    ]
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn corrupt_structures_leave_the_innermost_frame(
+        damage in prop::collection::vec((0..ITEMS, 0..8u64, word()), 1..24),
+        sp in word(), is_old: bool,
+    ) {
+        let mut guest = Guest::new(is_old, true);
+        for (index, field, value) in damage {
+            guest.put(item(index) + 8 * field, &[value]);
+        }
+        guest.state.registers.ip = TEXT + 0x104;
+        guest.state.registers.sp = sp;
+        prop_assert_eq!(names(&look(&guest).0)[0].to_owned(), "inner");
+    }
+
+    /// The page tables, ORC, BTF and kallsyms.
+    #[test]
+    fn corrupt_tables_give_a_bounded_snapshot(
+        damage in prop::collection::vec((
+            prop::sample::select(&[0x2000, 0x3000, 0x4000, 0x1_0000, 0x1_1000, 0x1_2000, 0x2_0000, 0x2_1000u64][..]),
+            0..0x1000u64, any::<u8>(),
+        ), 1..200),
+        is_old: bool,
+    ) {
+        let guest = Guest::new(is_old, true);
+        for (table, offset, value) in damage {
+            guest.write(TEXT + table + offset, &[value]);
+        }
+        let (snapshot, _) = look(&guest);
+        prop_assert!(snapshot.in_kernel && snapshot.kernel.len() <= super::DEEPEST_STACK);
+    }
+}
