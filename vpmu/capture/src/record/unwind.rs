@@ -1,0 +1,133 @@
+//! Steps through a copy of a user stack, by `.eh_frame` or by frame pointers.
+
+use std::sync::Arc;
+
+use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
+use framehop::{ExplicitModuleSectionInfo, FrameAddress, Module, Unwinder};
+use vpmu_guest::Stack;
+use vpmu_profile::symbols::Binary;
+
+/// Shared by all [`Rules`].
+pub(super) type Cache = CacheX86_64;
+
+/// One file's `.eh_frame`. It takes addresses relative to the file, so every process can use it.
+pub(super) struct Rules(UnwinderX86_64<Arc<[u8]>>);
+
+impl Rules {
+    pub(super) fn of(binary: &Binary) -> Option<Self> {
+        let (eh_frame_svma, eh_frame) = binary.eh_frame().filter(|_| binary.is_64_bit())?;
+        let (eh_frame_hdr_svma, eh_frame_hdr) = binary.eh_frame_hdr().unzip();
+        let sections = ExplicitModuleSectionInfo {
+            base_svma: binary.base_address(),
+            text_svma: binary.text(),
+            eh_frame_svma: Some(eh_frame_svma),
+            eh_frame: Some(eh_frame),
+            eh_frame_hdr_svma,
+            eh_frame_hdr,
+            ..Default::default()
+        };
+        let mut unwinder = UnwinderX86_64::new();
+        unwinder.add_module(Module::new(String::new(), 0..u32::MAX.into(), 0, sections));
+        Some(Self(unwinder))
+    }
+}
+
+pub(super) struct Cursor<'a> {
+    stack: &'a Stack,
+    registers: UnwindRegsX86_64,
+    is_innermost: bool,
+}
+
+impl<'a> Cursor<'a> {
+    pub(super) fn new(stack: &'a Stack) -> Self {
+        Self {
+            stack,
+            registers: UnwindRegsX86_64::new(stack.ip, stack.sp, stack.bp),
+            is_innermost: true,
+        }
+    }
+
+    /// An address within the instruction that the frame is at.
+    pub(super) fn address(&self) -> u64 {
+        (self.registers.ip()).wrapping_sub((!self.is_innermost).into())
+    }
+
+    /// Moves to the caller, by the rules of the file that is loaded at `base`, if there are any.
+    pub(super) fn step(
+        &mut self,
+        rules: Option<&Rules>,
+        base: u64,
+        cache: &mut Cache,
+    ) -> Option<()> {
+        let before = self.registers.sp();
+        match rules.filter(|_| self.stack.is_64_bit) {
+            Some(Rules(unwinder)) => {
+                let relative = self.registers.ip().wrapping_sub(base);
+                let address = match self.is_innermost {
+                    true => FrameAddress::from_instruction_pointer(relative),
+                    false => FrameAddress::from_return_address(relative)?,
+                };
+                let mut read = |address| word(self.stack, address).ok_or(());
+                let caller = unwinder.unwind_frame(address, &mut self.registers, cache, &mut read);
+                self.registers.set_ip(caller.ok()??);
+            }
+            None => {
+                let size = word_size(self.stack) as u64;
+                let bp = self.registers.bp() & u64::MAX >> (64 - 8 * size);
+                let saved_bp = word(self.stack, bp)?;
+                let ip = word(self.stack, bp.checked_add(size)?)?;
+                self.registers = UnwindRegsX86_64::new(ip, bp.checked_add(2 * size)?, saved_bp);
+            }
+        }
+        self.is_innermost = false;
+        // A stack that does not unwind upwards is a loop.
+        (self.registers.sp() > before).then_some(())
+    }
+}
+
+fn word_size(stack: &Stack) -> usize {
+    if stack.is_64_bit { 8 } else { 4 }
+}
+
+fn word(stack: &Stack, address: u64) -> Option<u64> {
+    let rest = stack
+        .bytes
+        .get(address.checked_sub(stack.start)? as usize..)?;
+    let mut word = [0; 8];
+    word[..word_size(stack)].copy_from_slice(rest.get(..word_size(stack))?);
+    Some(u64::from_le_bytes(word))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn addresses(words: &[u32]) -> Vec<u64> {
+        let stack = Stack {
+            ip: 0x500,
+            sp: 0x1000,
+            bp: 0x1000,
+            start: 0x1000,
+            is_64_bit: false,
+            bytes: words.iter().flat_map(|word| word.to_le_bytes()).collect(),
+        };
+        let (mut cursor, mut cache) = (Cursor::new(&stack), Cache::new());
+        let callers =
+            std::iter::from_fn(|| cursor.step(None, 0, &mut cache).map(|()| cursor.address()));
+        callers.collect()
+    }
+
+    #[test]
+    fn frame_pointers_lead_to_the_end_of_the_copy() {
+        assert_eq!(
+            addresses(&[0x1008, 0x601, 0x1010, 0x701, 0x2000]),
+            [0x600, 0x700]
+        );
+    }
+
+    #[test]
+    fn a_looping_stack_gives_each_frame_once() {
+        assert_eq!(addresses(&[0x1008, 0x601, 0x1000, 0x701]), [0x600, 0x700]);
+        assert_eq!(addresses(&[0x1000, 0x601]), [0x600]);
+    }
+}

@@ -1,0 +1,68 @@
+//! The threads that work for a VM, as the host's kernel lists them. A VMM's own word would not
+//! do: root profiles other users' VMs.
+
+use std::fs;
+
+use nix::unistd::{Pid, getpid};
+
+/// The name of a thread that profiles. Inside a VMM, it is still not the hypervisor.
+pub const OWN_THREADS: &str = "profiler";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Thread {
+    pub(crate) pid: Pid,
+    pub(crate) tid: Pid,
+    /// A VMM names the thread of vCPU 3 `vcpu3`.
+    pub(crate) vcpu: Option<u16>,
+}
+
+/// The threads of a VMM and of its children, which serve its devices.
+pub(crate) fn of_vm(vmm: Pid) -> Vec<Thread> {
+    let mut threads = of_process(vmm);
+    let lists = threads.iter().filter_map(|Thread { tid, .. }| {
+        fs::read_to_string(format!("/proc/{vmm}/task/{tid}/children")).ok()
+    });
+    let list: String = lists.collect();
+    let children = list.split_whitespace().filter_map(|pid| pid.parse().ok());
+    for child in children
+        .map(Pid::from_raw)
+        .filter(|&child| child != getpid())
+    {
+        let helper = |thread| Thread {
+            vcpu: None,
+            ..thread
+        };
+        threads.extend(of_process(child).into_iter().map(helper));
+    }
+    threads
+}
+
+fn of_process(pid: Pid) -> Vec<Thread> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task"))
+        .into_iter()
+        .flatten();
+    let thread = |entry: fs::DirEntry| {
+        let tid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
+        let name = fs::read(entry.path().join("comm")).ok()?;
+        let name = String::from_utf8_lossy(name.trim_ascii_end());
+        let vcpu = name.strip_prefix("vcpu").and_then(|id| id.parse().ok());
+        (name != OWN_THREADS).then_some(Thread { pid, tid, vcpu })
+    };
+    entries.flatten().filter_map(thread).collect()
+}
+
+/// The numbers of the host's CPUs. Some may be offline.
+pub(crate) fn cpus() -> impl Iterator<Item = usize> {
+    let entries = fs::read_dir("/sys/devices/system/cpu")
+        .into_iter()
+        .flatten();
+    entries.filter_map(|entry| {
+        entry
+            .ok()?
+            .file_name()
+            .to_str()?
+            .strip_prefix("cpu")?
+            .parse()
+            .ok()
+    })
+}
