@@ -14,12 +14,17 @@ build:
 	@scripts/setup.sh build
 	cargo build --release --locked -p tallyvm
 
-# Counts a loop of 2,000,004 instructions and 1,000,000 branches in a guest.
+# Counts a loop of 2,000,004 instructions and 1,000,000 branches in a guest, then profiles another
+# guest from the host.
 demo: build
 	@scripts/setup.sh demo
 	@scripts/kvm-capable.sh || $(TALLYVM) lab --pmu -- true
 	$(CC) -nostdlib -static -o $(TARGET)/loop tests/workloads/loop.S
 	$(TALLYVM) run --vpmu -- perf stat -e cycles:u,instructions:u,branches:u $(TARGET)/loop
+	$(CC) -O2 -o $(TARGET)/tower tests/workloads/tower.c
+	$(TALLYVM) run --record $(TARGET)/demo.rec -- $(TARGET)/tower ssssssssssssssssxk 150000
+	$(TALLYVM) report $(TARGET)/demo.rec -o $(TARGET)/demo.svg
+	@echo "The flame graph is $(TARGET)/demo.svg"
 
 check:
 	@scripts/setup.sh check
@@ -33,7 +38,7 @@ test: check build
 	TALLYVM=$(TALLYVM) cargo test --locked -p tallyvm-tests
 
 bench: build
-	cargo bench --locked -p tallyvm --bench report
+	TALLYVM=$(TALLYVM) cargo bench --locked -p vpmu-profile --bench report
 
 # Under sudo this installs what `make` built, since root seldom has a Rust toolchain.
 install: $(if $(and $(SUDO_USER),$(wildcard $(TALLYVM))),,build)

@@ -23,6 +23,7 @@ pub(crate) mod tunnel;
 pub use host::{Error, Handle, Outcome, Session};
 pub(crate) use plan::raw_path;
 pub use plan::{Plan, Symlink, User};
+pub use tunnel::splice;
 
 /// The name of the virtio-console port that carries the session.
 pub const PORT_NAME: &str = "tallyvm.session";

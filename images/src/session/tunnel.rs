@@ -55,6 +55,20 @@ fn relay(socket: &UnixStream, reader: Reader, writer: Writer) {
     });
 }
 
+/// Joins two sockets until `server` has said all, or `client` can take no more.
+pub fn splice(client: &UnixStream, server: &UnixStream) {
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let _ = pump(client, server);
+            let _ = server.shutdown(Shutdown::Write);
+        });
+        let _ = pump(server, client);
+        for socket in [client, server] {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+    });
+}
+
 #[cfg(test)]
 mod tests {
     use std::os::unix::net::UnixListener;

@@ -5,11 +5,18 @@ mod lab;
 mod logger;
 mod process;
 mod ps;
+mod record;
 mod report;
 mod run;
+mod stat;
 mod stop;
+mod table;
+mod terminal;
 mod text;
+mod top;
 mod units;
+mod until;
+mod vms;
 
 use std::process::ExitCode;
 
@@ -34,6 +41,12 @@ enum Command {
     Ps(ps::Args),
     /// End a VM and wait until it is gone
     Stop(stop::Args),
+    /// Count events by VM and state, and show where each vCPU's time goes
+    Stat(stat::Args),
+    /// Watch every VM live, with its hottest functions
+    Top(top::Args),
+    /// Sample VMs into a file, with stacks through guest, hypervisor and host
+    Record(record::Args),
     /// Turn a recording into a report, a flame graph, or a file for pprof or perf
     Report(report::Args),
     /// Say what this host can do, and how to mend each lack
@@ -72,6 +85,9 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Ps(args) => ps::run(&args),
         Command::Stop(args) => stop::run(&args),
+        Command::Stat(args) => stat::run(&args),
+        Command::Top(args) => top::run(&args),
+        Command::Record(args) => record::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Lab(args) => lab::run(args),

@@ -21,3 +21,12 @@ pub(crate) fn status_mask(field: &str) -> u64 {
         .and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
         .unwrap_or(0)
 }
+
+/// The signals by which a user ends a command. Under nohup SIGHUP is ignored, which a handler
+/// would undo.
+pub(crate) fn fatal_signals() -> Vec<i32> {
+    let is_under_nohup = status_mask("SigIgn") & (1 << (libc::SIGHUP - 1)) != 0;
+    let mut signals = vec![libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+    signals.extend((!is_under_nohup).then_some(libc::SIGHUP));
+    signals
+}

@@ -10,7 +10,7 @@ use tallyvm_machine::LossReport;
 use tallyvm_machine::control::{self, Name, Request, Response, Status, Vm};
 
 use crate::process;
-use crate::text::{self, inert};
+use crate::text;
 use crate::units::{format_size, format_uptime};
 
 const JSON_VERSION: u32 = 1;
@@ -131,7 +131,6 @@ impl Row {
     }
 
     fn cells(&self) -> [String; HEADINGS.len()] {
-        const WIDEST: usize = 100;
         [
             Some(self.name.to_string()),
             self.pid.map(|pid| pid.to_string()),
@@ -144,34 +143,12 @@ impl Row {
             self.source.clone(),
             self.model.as_ref().map(|_| self.counts()),
         ]
-        .map(|cell| {
-            inert(cell.as_deref().unwrap_or("-"))
-                .chars()
-                .take(WIDEST)
-                .collect()
-        })
+        .map(|cell| cell.unwrap_or_else(|| "-".into()))
     }
 }
 
 fn table(rows: &[Row]) -> String {
-    let mut lines = vec![HEADINGS.map(String::from)];
-    lines.extend(rows.iter().map(Row::cells));
-    let widths: [usize; HEADINGS.len()] = std::array::from_fn(|column| {
-        lines
-            .iter()
-            .map(|line| line[column].len())
-            .fold(0, usize::max)
-    });
-    let mut table = String::new();
-    for line in &lines {
-        let cells = line.iter().zip(widths);
-        let padded: String = cells
-            .map(|(cell, width)| format!("{cell:width$}  "))
-            .collect();
-        table += padded.trim_end();
-        table += "\n";
-    }
-    table
+    crate::table::table(HEADINGS, rows.iter().map(Row::cells))
 }
 
 #[cfg(test)]

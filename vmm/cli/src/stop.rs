@@ -5,11 +5,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use nix::unistd::geteuid;
 use tallyvm_machine::control::{self, Name, Request, Response, Vm};
 
-use crate::ps::user_name;
 use crate::text::inert;
+use crate::vms::find;
 
 const TIME_TO_ANSWER: Duration = Duration::from_secs(10);
 const TIME_TO_END: Duration = Duration::from_secs(30);
@@ -23,24 +22,6 @@ pub(crate) struct Args {
 pub(crate) fn run(Args { name }: &Args) -> anyhow::Result<ExitCode> {
     stop(&find(name)?).with_context(|| format!("cannot stop {name}"))?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// Names are unique per user only. Root gets its own VM, or else the only one so named.
-fn find(name: &Name) -> anyhow::Result<Vm> {
-    let mut vms = control::running()?;
-    vms.retain(|vm| vm.name() == name);
-    if let Some(own) = vms.iter().position(|vm| vm.owner() == geteuid()) {
-        return Ok(vms.swap_remove(own));
-    }
-    if vms.len() > 1 {
-        let owners: Vec<_> = vms.iter().map(|vm| user_name(vm.owner())).collect();
-        bail!(
-            "several users have a VM named {name} ({}); run `sudo -u USER tallyvm stop {name}`",
-            owners.join(", ")
-        );
-    }
-    vms.pop()
-        .with_context(|| format!("no VM named {name} is running; `tallyvm ps` lists them"))
 }
 
 fn stop(vm: &Vm) -> anyhow::Result<()> {

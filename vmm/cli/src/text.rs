@@ -7,9 +7,18 @@ use vpmu_profile::is_suspect;
 
 /// Indented JSON in plain ASCII, with a final newline.
 pub(crate) fn json(value: &impl serde::Serialize) -> serde_json::Result<String> {
+    serde_json::to_string_pretty(value).map(in_ascii)
+}
+
+/// The same on one line.
+pub(crate) fn json_line(value: &impl serde::Serialize) -> serde_json::Result<String> {
+    serde_json::to_string(value).map(in_ascii)
+}
+
+fn in_ascii(json: String) -> String {
     let mut safe = String::new();
     // serde_json escapes only the C0 controls. The rest can occur in strings alone.
-    for c in serde_json::to_string_pretty(value)?.chars() {
+    for c in json.chars() {
         if c == '\n' || !is_suspect(c) {
             safe.push(c);
             continue;
@@ -18,7 +27,7 @@ pub(crate) fn json(value: &impl serde::Serialize) -> serde_json::Result<String> 
             let _ = write!(safe, "\\u{unit:04x}");
         }
     }
-    Ok(safe + "\n")
+    safe + "\n"
 }
 
 #[cfg(test)]

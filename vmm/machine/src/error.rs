@@ -37,6 +37,9 @@ pub enum Error {
         "the file server of the share `{0}` has ended: it was killed, or the guest broke its protocol"
     )]
     FileServer(String),
+    /// A vCPU did not take an order.
+    #[error("the machine has ended, or one of its vCPUs does not answer")]
+    Unresponsive,
     /// A call to the host failed.
     #[error("cannot {action}")]
     #[expect(missing_docs, reason = "the message shows what each field is")]

@@ -2,8 +2,7 @@
 
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -11,13 +10,11 @@ use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
 use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PIT_SPEAKER_DUMMY, KVM_PMU_CAP_DISABLE};
 use kvm_bindings::{kvm_enable_cap, kvm_pit_config};
 use kvm_ioctls::{VcpuFd, VmFd};
-
+use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::signal::Killable;
 
 use crate::boot::{self, Kernel};
 use crate::config::{Config, Exit, MAX_CPUS, Share};
-use crate::memory::Memory;
-
 use crate::devices::Bus;
 use crate::devices::pci::{self, PciBus};
 use crate::devices::platform::Platform;
@@ -25,6 +22,10 @@ use crate::devices::serial::Serial;
 use crate::devices::virtio::{Console, Device, FileSystem};
 use crate::ending::{Ending, ServerWatch};
 use crate::error::{Context, Error, Result};
+use crate::feed::{Feed, Feeds};
+use crate::memory::Memory;
+use crate::vcpu::orders::{self, Inbox, Mailbox, Order};
+use crate::vcpu::stats::VcpuStats;
 use crate::vcpu::{self, Board, kick};
 use crate::vpmu::{self, VpmuStatus};
 use crate::{cpuid, host, memory};
@@ -37,12 +38,39 @@ const STOP_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Handle {
     ending: Arc<Ending>,
     vpmu: Option<Arc<vpmu::Shared>>,
+    vcpus: Vec<Mailbox>,
+    memory: Weak<GuestMemoryMmap>,
+    feeds: Arc<Feeds>,
 }
 
 impl Handle {
     /// Ends the machine at once, as pulling its plug would.
     pub fn stop(&self) {
         self.ending.reach(Ok(Exit::Stopped));
+    }
+
+    /// Keeps the vCPUs out of the guest. Before [`Machine::run`], from its first instruction.
+    pub fn pause(&self) {
+        self.vcpus.iter().for_each(|vcpu| vcpu.send(Order::Pause));
+    }
+
+    /// Undoes [`pause`](Self::pause).
+    pub fn resume(&self) {
+        self.vcpus.iter().for_each(|vcpu| vcpu.send(Order::Resume));
+    }
+
+    /// Stops each vCPU in turn, for as long as it takes to read its statistics.
+    pub fn vcpu_stats(&self) -> Result<Vec<VcpuStats>> {
+        self.vcpus
+            .iter()
+            .map(|vcpu| vcpu.ask(Order::ReadStats))
+            .collect()
+    }
+
+    /// Stops each vCPU in turn, to attach a profiler's feed to it.
+    pub fn feed(&self) -> Result<Feed> {
+        let memory = self.memory.upgrade().ok_or(Error::Unresponsive)?;
+        self.feeds.open(&self.vcpus, &memory)
     }
 
     /// How the vPMU has fared so far.
@@ -61,7 +89,8 @@ impl Handle {
 /// A machine that is ready to run.
 pub struct Machine {
     board: Arc<Board>,
-    vcpus: Vec<VcpuFd>,
+    handle: Handle,
+    vcpus: Vec<(VcpuFd, Inbox)>,
     subscribers: Vec<Box<dyn MutEventSubscriber + Send>>,
 }
 
@@ -113,6 +142,14 @@ impl Machine {
             pci: Mutex::new(PciBus::new(devices.virtio, &vm, &memory)?),
         };
 
+        let (mailboxes, inboxes): (_, Vec<_>) = vcpus.iter().map(|_| orders::mailbox()).unzip();
+        let handle = Handle {
+            ending: ending.clone(),
+            vpmu: vpmu.clone(),
+            vcpus: mailboxes,
+            memory: Arc::downgrade(&memory),
+            feeds: Arc::default(),
+        };
         let board = Arc::new(Board {
             vm,
             memory,
@@ -122,17 +159,15 @@ impl Machine {
         });
         Ok(Self {
             board,
-            vcpus,
+            handle,
+            vcpus: vcpus.into_iter().zip(inboxes).collect(),
             subscribers: devices.subscribers,
         })
     }
 
     /// A handle for other threads.
     pub fn handle(&self) -> Handle {
-        Handle {
-            ending: self.board.ending.clone(),
-            vpmu: self.board.vpmu.clone(),
-        }
+        self.handle.clone()
     }
 
     /// Runs the guest until it ends or is stopped.
@@ -147,13 +182,13 @@ impl Machine {
         // Nothing is sent: the channel closes when the last thread ends.
         let (alive, all_ended) = mpsc::channel::<()>();
         let mut threads = Vec::new();
-        for (id, vcpu) in self.vcpus.into_iter().enumerate() {
+        for (id, (vcpu, inbox)) in self.vcpus.into_iter().enumerate() {
             let (board, alive) = (self.board.clone(), alive.clone());
             let thread = thread::Builder::new()
                 .name(format!("vcpu{id}"))
                 .spawn(move || {
                     let _alive = alive;
-                    run_vcpu(vcpu, &board);
+                    run_vcpu(vcpu, inbox, &board);
                 });
             match thread.to("start a vCPU thread") {
                 Ok(thread) => threads.push(thread),
@@ -206,8 +241,8 @@ impl Devices {
 }
 
 /// Sees to it that the machine ends with its vCPU, however that ends.
-fn run_vcpu(vcpu: VcpuFd, board: &Board) {
-    match catch_unwind(AssertUnwindSafe(|| vcpu::run(vcpu, board))).map(Result::transpose) {
+fn run_vcpu(vcpu: VcpuFd, inbox: Inbox, board: &Board) {
+    match catch_unwind(AssertUnwindSafe(|| vcpu::run(vcpu, inbox, board))).map(Result::transpose) {
         Ok(Some(outcome)) => board.ending.reach(outcome),
         Ok(None) => {}
         Err(panic) => {

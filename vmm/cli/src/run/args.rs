@@ -66,6 +66,14 @@ pub(crate) struct Args {
     #[arg(value_parser = OsStringValueParser::new().try_map(|text| Share::parse(&text)))]
     pub(super) share: Vec<Share>,
 
+    /// Profile the VM into this file, for `tallyvm report`
+    #[arg(long, value_name = "FILE")]
+    pub(super) record: Option<PathBuf>,
+
+    /// In a lab: append the recording to this file, which is being copied to the user's
+    #[arg(long, hide = true, requires = "record")]
+    pub(super) record_through: Option<PathBuf>,
+
     /// Write the VM's model, source, losses and exit to this file as JSON when it ends
     #[arg(long, value_name = "FILE")]
     pub(super) summary: Option<PathBuf>,

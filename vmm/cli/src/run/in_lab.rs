@@ -1,8 +1,9 @@
 //! Runs the guest on an emulated host: boots a lab, and has the same `tallyvm run` done in it.
 //!
-//! The lab's session carries the streams, the terminal, signals and the exit status. The summary
-//! and the console come back through a shared scratch folder, since the user's own paths may be
-//! pipes or devices that no lab can see. Control requests go in through the session's tunnel.
+//! The lab's session carries the streams, the terminal, signals and the exit status. The summary,
+//! the console and the recording come back through a shared scratch folder, since the user's own
+//! paths may be pipes or devices that no lab can see. Control requests go in through the session's
+//! tunnel.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -17,19 +18,23 @@ use nix::fcntl::{FallocateFlags, fallocate};
 use tallyvm_images::Cache;
 use tallyvm_images::lab::{Config, Flavour, Lab};
 use tallyvm_images::layout::Share;
-use tallyvm_images::session::{self, Outcome, Plan, User};
+use tallyvm_images::session::{self, Outcome, Plan, User, splice};
 use tallyvm_machine::VpmuStatus;
-use tallyvm_machine::control::{self, Claim, Name, Request, Response};
+use tallyvm_machine::control::{self, Answer, Claim, Name, Request, Response};
 
 use super::guest::{Guest, Kind};
+use super::profiling::OwnRecording;
 use super::summary::{Ending, Summary};
 use super::supervisor::{Running, Supervisor};
+use crate::record::Destination;
 use crate::units::{GIB, format_size};
+use crate::vms;
 
 /// Where the lab sees the scratch folder, and what is in it.
 const SCRATCH: &str = "/run/lab/scratch";
 const SUMMARY: &str = "summary";
 const CONSOLE: &str = "console";
+const RECORDING: &str = "recording";
 
 /// What the lab needs for itself, mostly as page cache for the files that it passes on.
 const LAB_MEMORY: u64 = GIB;
@@ -43,6 +48,7 @@ pub(super) fn run(
     guest: &Guest,
     supervisor: &Supervisor,
     console_file: Option<File>,
+    recording: Option<OwnRecording>,
     claim: &Claim,
     because: &str,
 ) -> anyhow::Result<Summary> {
@@ -70,10 +76,10 @@ pub(super) fn run(
         lab: lab.handle(),
         socket: control::default_socket_path(claim.name()),
     });
-    let outcome = match console_file {
-        Some(file) => following(&scratch.join(CONSOLE), file, || lab.run(plan))??,
-        None => lab.run(plan)?,
-    };
+    let (mut destination, recording) = recording.map(|own| (own.destination, own.file)).unzip();
+    destination.iter_mut().for_each(Destination::keep);
+    let run = || following(&scratch, RECORDING, recording, || lab.run(plan));
+    let outcome = following(&scratch, CONSOLE, console_file, run)???;
 
     let written = fs::read(scratch.join(SUMMARY)).unwrap_or_default();
     let mut summary = serde_json::from_slice::<Summary>(&written).ok();
@@ -158,6 +164,10 @@ fn inner_options(guest: &Guest, name: &Name) -> io::Result<Vec<OsString>> {
     if args.console.is_some() {
         option("console", Path::new(SCRATCH).join(CONSOLE).into());
     }
+    if let Some(path) = &args.record {
+        option("record", path.into());
+        option("record-through", Path::new(SCRATCH).join(RECORDING).into());
+    }
     if let Some(vpmu) = &args.vpmu {
         option("vpmu", (&vpmu.text).into());
     }
@@ -195,9 +205,15 @@ fn inner_options(guest: &Guest, name: &Name) -> io::Result<Vec<OsString>> {
     Ok(words)
 }
 
-/// Copies whatever is added to the new file at `path` into `to`, until `work` is done.
-fn following<T>(path: &Path, mut to: File, work: impl FnOnce() -> T) -> io::Result<T> {
-    let mut from = File::create_new(path)?;
+/// Copies whatever is added to a new file of this name into `to`, until `work` is done.
+fn following<T>(
+    folder: &Path,
+    name: &str,
+    to: Option<File>,
+    work: impl FnOnce() -> T,
+) -> io::Result<T> {
+    let Some(mut to) = to else { return Ok(work()) };
+    let mut from = File::create_new(folder.join(name))?;
     let (working, done) = mpsc::channel::<()>();
     let mut follow = move || -> io::Result<()> {
         loop {
@@ -217,7 +233,7 @@ fn following<T>(path: &Path, mut to: File, work: impl FnOnce() -> T) -> io::Resu
     Ok(thread::scope(|scope| {
         scope.spawn(move || {
             if let Err(error) = follow() {
-                log::warn!("the rest of the guest's console is lost: {error}");
+                log::warn!("the rest of the {name} is lost: {error}");
             }
         });
         let _working = working;
@@ -244,6 +260,17 @@ impl Running for Proxy {
             Some(Response::Status(status)) => (status.started, status.vpmu),
             _ => (false, None),
         }
+    }
+
+    fn profile(&self, request: Request) -> anyhow::Result<Answer> {
+        if matches!(request, Request::Vcpus | Request::Feed) {
+            return Ok(Response::Elsewhere.into());
+        }
+        let inner = self.lab.connect(&self.socket)?;
+        let response = control::exchange(&inner, &request, vms::PATIENCE)?;
+        Ok(Answer::with_sequel(response, move |client| {
+            splice(&client, &inner)
+        }))
     }
 
     fn stop(&self) {
@@ -308,7 +335,7 @@ mod tests {
             thread::sleep(Duration::from_millis(120));
             file.write_all(b"two").unwrap();
         };
-        following(&from, File::create(&to).unwrap(), write).unwrap();
+        following(folder.path(), "from", File::create(&to).ok(), write).unwrap();
         assert_eq!(fs::read_to_string(to).unwrap(), "one two");
     }
 }

@@ -5,6 +5,7 @@
 //! | `guest` | checks what is to be booted, and finds or builds its files |
 //! | `on_kvm`, `in_lab` | run it here, or hand it to another tallyvm in a lab |
 //! | `supervisor` | answers signals and the control socket meanwhile |
+//! | `profiling` | answers the profiler, and records for `--record` |
 //! | `summary` | says how it ended |
 
 mod args;
@@ -12,9 +13,9 @@ mod console;
 mod guest;
 mod in_lab;
 mod on_kvm;
+mod profiling;
 mod summary;
 mod supervisor;
-mod terminal;
 
 use std::fs::{File, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
@@ -30,6 +31,7 @@ use tallyvm_machine::host::{self, Kvm};
 pub(crate) use args::Args;
 use args::When;
 use guest::Guest;
+use profiling::OwnRecording;
 use summary::{Ending, Reason};
 use supervisor::Supervisor;
 
@@ -51,15 +53,22 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let summary_file = create(args.summary.as_deref(), "summary")?;
     let console_file = create(args.console.as_deref(), "console")?;
 
+    let recording = OwnRecording::create(args)?;
+
     let emulated = matches!(place, Place::Lab { .. }) || Flavour::current().is_some();
     let supervisor = Supervisor::start(args, claim.name().clone(), emulated, summary_file)?;
     let control = control::Server::start(claim, supervisor.clone())?;
 
     let result = match place {
-        Place::Here => on_kvm::run(&guest, &supervisor, console_file),
-        Place::Lab { because } => {
-            in_lab::run(&guest, &supervisor, console_file, control.claim(), &because)
-        }
+        Place::Here => on_kvm::run(&guest, &supervisor, console_file, recording),
+        Place::Lab { because } => in_lab::run(
+            &guest,
+            &supervisor,
+            console_file,
+            recording,
+            control.claim(),
+            &because,
+        ),
     };
     let summary = result.unwrap_or_else(|error| {
         log::error!("{error:#}");

@@ -4,20 +4,23 @@ use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 use std::{iter, thread};
 
 use tallyvm_images::session::{self, Outcome, Plan, Session};
+use tallyvm_machine::control::{Answer, Request};
 use tallyvm_machine::{Config, Exit, Handle, Machine, OnLoss, Share, VpmuStatus};
 use tallyvm_share::{Export, Server};
 
 use super::console::{Console, Outlets, Tail};
 use super::guest::{Guest, Kind};
+use super::profiling::{OwnRecording, Profiled, Recording};
 use super::summary::{Ending, Reason, Summary};
 use super::supervisor::{Running, Supervisor};
-use super::terminal::{self, Keyboard};
 use crate::logger;
+use crate::terminal::{self, Keyboard};
 
 /// How long a stopped machine may take to wind down. A console that nobody reads never does.
 const WIND_DOWN: Duration = Duration::from_secs(3);
@@ -38,6 +41,7 @@ pub(super) fn run(
     guest: &Guest,
     supervisor: &Supervisor,
     console_file: Option<File>,
+    recording: Option<OwnRecording>,
 ) -> anyhow::Result<Summary> {
     let args = guest.args;
     let files = guest.boot_files(supervisor.is_emulated())?;
@@ -70,8 +74,8 @@ pub(super) fn run(
         inbox,
     };
     let ending = match &guest.kind {
-        Kind::Session(plan) => run.command(config, plan)?,
-        Kind::OwnInitrd | Kind::BareMetal => run.on_console(config)?,
+        Kind::Session(plan) => run.command(config, plan, recording)?,
+        Kind::OwnInitrd | Kind::BareMetal => run.on_console(config, recording)?,
     };
 
     let mut summary = supervisor.summarise(ending);
@@ -135,24 +139,36 @@ struct Run<'a> {
 
 impl Run<'_> {
     /// Has our init run a command. The session has the terminal, the signals and the timeout.
-    fn command(&self, mut config: Config, plan: &Plan) -> anyhow::Result<Ending> {
+    fn command(
+        &self,
+        mut config: Config,
+        plan: &Plan,
+        recording: Option<OwnRecording>,
+    ) -> anyhow::Result<Ending> {
         let (port, guests_end) = UnixStream::pair()?;
         config.session = Some(guests_end);
-        let machine = Machine::new(config)?;
+        let (machine, profiled) = self.build(config)?;
         let handle = machine.handle();
         let mut session = Session::new(port)?;
         if let Some(timeout) = self.guest.args.timeout {
             session.set_timeout(timeout);
         }
         self.supervisor.attach(WithSession {
-            machine: handle.clone(),
+            vm: profiled,
             session: session.handle(),
         });
 
         let session_handle = session.handle();
         self.launch(machine, move || session_handle.guest_stopped())?;
-        let outcome = session.run(plan.clone(), || handle.serves_user_rdpmc());
-        match (outcome, self.wind_down(&handle)) {
+        // The kernel's boot is not what the user wants to see.
+        let (mut started, canceller) = (Ok(None), session.handle());
+        let outcome = session.run(plan.clone(), || {
+            started = self.record(recording).inspect_err(|_| canceller.cancel());
+            handle.serves_user_rdpmc()
+        });
+        let end = self.wind_down(&handle);
+        drop(started?);
+        match (outcome, end) {
             (Ok(Outcome::Vanished), Some(end)) => self.judge(end),
             // A guest that dies in mid-message breaks the protocol, but that is not the news.
             (Err(_), Some(end)) if !matches!(end.exit, Ok(Exit::Stopped)) => self.judge(end),
@@ -161,20 +177,27 @@ impl Run<'_> {
     }
 
     /// Runs a guest whose serial console is all that we have of it.
-    fn on_console(&self, mut config: Config) -> anyhow::Result<Ending> {
+    fn on_console(
+        &self,
+        mut config: Config,
+        recording: Option<OwnRecording>,
+    ) -> anyhow::Result<Ending> {
         let wants_keys = matches!(self.guest.kind, Kind::OwnInitrd) && terminal::is_foreground();
         if wants_keys || !io::stdin().is_terminal() {
             config.console_input = Some(duplicate(io::stdin())?);
         }
-        let machine = Machine::new(config)?;
+        let (machine, profiled) = self.build(config)?;
         let handle = machine.handle();
         self.supervisor.attach(OnConsole {
-            machine: handle.clone(),
+            vm: profiled,
             events: self.events.clone(),
         });
         let _keyboard = wants_keys.then(Keyboard::grab);
 
+        handle.pause();
         self.launch(machine, || ())?;
+        let _recording = self.record(recording).inspect_err(|_| handle.stop())?;
+        handle.resume();
         let timeout = self.guest.args.timeout.unwrap_or(Duration::MAX);
         let outcome = match self.inbox.recv_timeout(timeout) {
             Ok(Event::Ended(end)) => return self.judge(end),
@@ -183,6 +206,27 @@ impl Run<'_> {
         };
         self.wind_down(&handle);
         Ok(Ending::announce(&outcome))
+    }
+
+    fn build(&self, config: Config) -> anyhow::Result<(Machine, Profiled)> {
+        let text =
+            |path: &Path| std::path::absolute(path).map(|path| path.to_string_lossy().into_owned());
+        let folders = self.guest.exports.iter().map(|export| text(&export.path));
+        let (folders, kernel) = (folders.collect::<io::Result<_>>()?, text(&config.kernel)?);
+        let machine = Machine::new(config)?;
+        let profiled = Profiled {
+            name: self.supervisor.name().clone(),
+            machine: machine.handle(),
+            folders,
+            kernel,
+        };
+        Ok((machine, profiled))
+    }
+
+    fn record(&self, recording: Option<OwnRecording>) -> anyhow::Result<Option<Recording>> {
+        recording
+            .map(|own| own.start(self.supervisor.name()))
+            .transpose()
     }
 
     /// Runs the machine on a thread of its own, which calls `on_end` and sends [`Event::Ended`].
@@ -244,13 +288,17 @@ impl Run<'_> {
 }
 
 struct WithSession {
-    machine: Handle,
+    vm: Profiled,
     session: session::Handle,
 }
 
 impl Running for WithSession {
     fn observe(&self) -> (bool, Option<VpmuStatus>) {
-        (true, self.machine.vpmu())
+        (true, self.vm.machine.vpmu())
+    }
+
+    fn profile(&self, request: Request) -> anyhow::Result<Answer> {
+        self.vm.answer(request)
     }
 
     fn stop(&self) {
@@ -259,13 +307,17 @@ impl Running for WithSession {
 }
 
 struct OnConsole {
-    machine: Handle,
+    vm: Profiled,
     events: Sender<Event>,
 }
 
 impl Running for OnConsole {
     fn observe(&self) -> (bool, Option<VpmuStatus>) {
-        (true, self.machine.vpmu())
+        (true, self.vm.machine.vpmu())
+    }
+
+    fn profile(&self, request: Request) -> anyhow::Result<Answer> {
+        self.vm.answer(request)
     }
 
     fn stop(&self) {

@@ -7,15 +7,14 @@ use std::time::Instant;
 use std::{process, thread};
 
 use anyhow::Context;
-use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tallyvm_images::session::Outcome;
 use tallyvm_machine::VpmuStatus;
-use tallyvm_machine::control::{Name, Request, Response, Service, Status};
+use tallyvm_machine::control::{Answer, Name, Request, Response, Service, Status};
 
 use super::Args;
 use super::summary::{Ending, Summary};
-use crate::process::status_mask;
+use crate::process::fatal_signals;
 
 /// A VM that has been created, wherever it is.
 pub(super) trait Running: Send + Sync {
@@ -24,6 +23,9 @@ pub(super) trait Running: Send + Sync {
 
     /// Ends it, on behalf of `tallyvm stop`.
     fn stop(&self);
+
+    /// Answers a profiler's request.
+    fn profile(&self, request: Request) -> anyhow::Result<Answer>;
 
     /// tallyvm has caught a signal. A session catches its own, to pass them to the command.
     fn signal(&self, _number: i32) {}
@@ -56,11 +58,7 @@ impl Supervisor {
             vm: Mutex::default(),
             summary_file: Mutex::new(summary_file),
         });
-        let mut fatal = vec![SIGINT, SIGQUIT, SIGTERM];
-        if !is_under_nohup() {
-            fatal.push(SIGHUP);
-        }
-        let mut signals = Signals::new(fatal).context("cannot catch signals")?;
+        let mut signals = Signals::new(fatal_signals()).context("cannot catch signals")?;
         let this = Arc::clone(&supervisor);
         thread::spawn(move || {
             for number in &mut signals {
@@ -69,6 +67,10 @@ impl Supervisor {
             }
         });
         Ok(supervisor)
+    }
+
+    pub(super) fn name(&self) -> &Name {
+        &self.name
     }
 
     pub(super) fn is_emulated(&self) -> bool {
@@ -119,7 +121,7 @@ impl Supervisor {
 }
 
 impl Service for Supervisor {
-    fn handle(&self, request: Request) -> Response {
+    fn handle(&self, request: Request) -> Answer {
         match request {
             Request::Status => {
                 let (started, vpmu) = self.observe();
@@ -131,10 +133,22 @@ impl Service for Supervisor {
                     emulated: self.emulated,
                     vpmu,
                 })
+                .into()
             }
             Request::Stop => {
                 self.vm_or_exit(&Outcome::Cancelled).stop();
-                Response::Done
+                Response::Done.into()
+            }
+            request => {
+                let vm = lock(&self.vm).clone().context("it has not started yet");
+                let refusal = |error| {
+                    Response::Refused {
+                        reason: format!("{error:#}"),
+                    }
+                    .into()
+                };
+                vm.and_then(|vm| vm.profile(request))
+                    .unwrap_or_else(refusal)
             }
         }
     }
@@ -142,9 +156,4 @@ impl Service for Supervisor {
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Whether SIGHUP is ignored, which a handler would undo.
-fn is_under_nohup() -> bool {
-    status_mask("SigIgn") & (1 << (SIGHUP - 1)) != 0
 }

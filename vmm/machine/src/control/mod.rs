@@ -1,4 +1,4 @@
-//! The control socket, through which `ps` and `stop` reach a running VM.
+//! The control socket, through which `ps`, `stop` and the profiler reach a running VM.
 //!
 //! A VM [claims](Claim) a name in its user's runtime folder and [serves](Server) requests under
 //! it. Clients [find](running) it there. Nothing here knows what a VM is: requests go to a
@@ -15,9 +15,9 @@ use std::io;
 use std::path::PathBuf;
 
 pub use name::Name;
-pub use protocol::{Request, Response, Status, exchange};
+pub use protocol::{Request, Response, Sampling, Status, exchange, receive, send};
 pub use registry::{Claim, RUNTIME_DIR_VARIABLE, Vm, default_socket_path, running};
-pub use server::{Server, Service};
+pub use server::{Answer, Server, Service};
 
 /// Why a VM cannot be named, found or spoken to.
 #[derive(Debug, thiserror::Error)]

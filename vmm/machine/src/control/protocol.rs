@@ -1,4 +1,5 @@
-//! What goes over a control connection: one request, then one response.
+//! What goes over a control connection: one request, then one response, and for some requests
+//! a sequel.
 //!
 //! A message is two little-endian `u32`s, the protocol's version and the body's size, and then
 //! the body as JSON. Readers skip fields that they do not know and refuse requests that they do
@@ -6,13 +7,14 @@
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Error;
-use crate::VpmuStatus;
+use crate::{VcpuStats, VpmuStatus};
 
 pub(super) const VERSION: u32 = 1;
 pub(super) const MAX_BODY: usize = 256 << 10;
@@ -25,6 +27,36 @@ pub enum Request {
     Status,
     /// Answered by [`Response::Done`], perhaps before the VM has ended.
     Stop,
+    /// Answered by [`Response::Vcpus`].
+    Vcpus,
+    /// Answered by [`Response::Feed`], and then by the feed itself.
+    Feed,
+    /// For a VM that is [elsewhere](Response::Elsewhere): record yourself. Answered by
+    /// [`Response::Done`] and the recording, which ends when the client shuts its side down.
+    Record(Sampling),
+    /// For a VM that is elsewhere: count for yourself. Answered by [`Response::Done`]. Each byte
+    /// from the client is then answered by a message with the totals so far.
+    Count {
+        /// None means the best that the host has.
+        events: Vec<String>,
+        /// Whether to count the rest of its host too.
+        host: bool,
+    },
+}
+
+/// The options of `tallyvm record`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sampling {
+    /// `None` means the best that the host has.
+    pub event: Option<String>,
+    /// Samples a second.
+    pub frequency: Option<u64>,
+    /// Events a sample.
+    pub period: Option<u64>,
+    /// A folder with more files to take symbols from.
+    pub symbols: Option<PathBuf>,
+    /// Whether to record the rest of the host too.
+    pub host: bool,
 }
 
 /// What a VM answers. Its text is as trustworthy as the user who runs that VM.
@@ -33,6 +65,20 @@ pub enum Request {
 pub enum Response {
     /// The VM's state.
     Status(Status),
+    /// Its vCPUs' running totals.
+    Vcpus {
+        /// One for each.
+        vcpus: Vec<VcpuStats>,
+    },
+    /// Its vCPUs now answer a profiler's signal.
+    Feed {
+        /// The host's folders that the guest can see.
+        folders: Vec<String>,
+        /// The file that it was booted from.
+        kernel: String,
+    },
+    /// Its vCPUs are in a lab, out of the reach of this host's perf events.
+    Elsewhere,
     /// The request was accepted.
     Done,
     /// The request was not.
@@ -70,7 +116,8 @@ pub fn exchange(
     receive(&mut stream)
 }
 
-pub(super) fn send(to: &mut impl Write, message: &impl Serialize) -> Result<(), Error> {
+/// Writes one message.
+pub fn send(to: &mut impl Write, message: &impl Serialize) -> Result<(), Error> {
     let body = serde_json::to_vec(message)?;
     if body.len() > MAX_BODY {
         return Err(Error::TooLarge(body.len()));
@@ -79,7 +126,8 @@ pub(super) fn send(to: &mut impl Write, message: &impl Serialize) -> Result<(), 
     Ok(to.write_all(&[header.as_flattened(), &body].concat())?)
 }
 
-pub(super) fn receive<T: DeserializeOwned>(from: &mut impl Read) -> Result<T, Error> {
+/// Reads one message.
+pub fn receive<T: DeserializeOwned>(from: &mut impl Read) -> Result<T, Error> {
     let mut header = [[0; 4]; 2];
     from.read_exact(header.as_flattened_mut())?;
     let [version, size] = header.map(u32::from_le_bytes);
@@ -112,6 +160,14 @@ impl<'a> Timed<'a> {
         Some(self.deadline.saturating_duration_since(Instant::now()))
             .filter(|left| !left.is_zero())
             .ok_or(io::ErrorKind::TimedOut.into())
+    }
+}
+
+impl Drop for Timed<'_> {
+    /// A sequel has no deadline.
+    fn drop(&mut self) {
+        let _ = self.stream.set_read_timeout(None);
+        let _ = self.stream.set_write_timeout(None);
     }
 }
 

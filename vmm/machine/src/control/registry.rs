@@ -300,7 +300,8 @@ impl Vm {
         exchange(&self.connect()?.0, request, patience)
     }
 
-    pub(super) fn connect(&self) -> Result<(UnixStream, Pid), Error> {
+    /// A fresh connection for one [`exchange`], and the process at its other end.
+    pub fn connect(&self) -> Result<(UnixStream, Pid), Error> {
         let pinned = self.folder.pin(&self.name, SOCKET)?;
         if !pinned.metadata()?.file_type().is_socket() {
             return Err(Error::Impostor);

@@ -3,6 +3,7 @@
 use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -14,13 +15,38 @@ use super::{Claim, Error, Request, Response};
 
 /// Each client has a thread, so that a slow one delays nobody. Further ones are hung up on.
 const MAX_CLIENTS: usize = 32;
+/// Clients that stay must leave room for `ps` and `stop`.
+const MOST_SEQUELS: usize = 8;
 /// How long a client may take over sending its request, and again over reading the response.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Whatever stands behind a control socket.
 pub trait Service: Send + Sync {
     /// Answers a request from the VM's owner or from root. Calls may overlap.
-    fn handle(&self, request: Request) -> Response;
+    fn handle(&self, request: Request) -> Answer;
+}
+
+type Sequel = Box<dyn FnOnce(UnixStream)>;
+
+/// A response, and what is to be done with the connection after it.
+pub struct Answer {
+    response: Response,
+    sequel: Option<Sequel>,
+}
+
+impl Answer {
+    /// `sequel` has the connection, and the client's thread, for as long as it likes.
+    pub fn with_sequel(response: Response, sequel: impl FnOnce(UnixStream) + 'static) -> Self {
+        let sequel = Some(Box::new(sequel) as Sequel);
+        Self { response, sequel }
+    }
+}
+
+impl From<Response> for Answer {
+    fn from(response: Response) -> Self {
+        let sequel = None;
+        Self { response, sequel }
+    }
 }
 
 /// A control socket being served. Dropping it frees the VM's name.
@@ -64,6 +90,7 @@ impl Drop for Server {
 
 fn accept_clients(listener: &UnixListener, service: &Arc<dyn Service>) {
     let mut clients: Vec<JoinHandle<()>> = Vec::new();
+    let sequels = Arc::new(AtomicUsize::new(0));
     for stream in listener.incoming() {
         let stream = match stream {
             Ok(stream) => stream,
@@ -78,8 +105,8 @@ fn accept_clients(listener: &UnixListener, service: &Arc<dyn Service>) {
         if clients.len() == MAX_CLIENTS || !is_owner_or_root(&stream) {
             continue;
         }
-        let service = Arc::clone(service);
-        clients.extend(thread::Builder::new().spawn(move || answer(&stream, &*service)));
+        let (service, sequels) = (Arc::clone(service), Arc::clone(&sequels));
+        clients.extend(thread::Builder::new().spawn(move || answer(stream, &*service, &sequels)));
     }
 }
 
@@ -89,14 +116,27 @@ fn is_owner_or_root(stream: &UnixStream) -> bool {
         .is_ok_and(|peer| peer.uid() == 0 || peer.uid() == geteuid().as_raw())
 }
 
-fn answer(stream: &UnixStream, service: &dyn Service) {
-    let response = match receive(&mut Timed::new(stream, PATIENCE)) {
+fn answer(stream: UnixStream, service: &dyn Service, sequels: &AtomicUsize) {
+    let refuse = |reason: String| Answer::from(Response::Refused { reason });
+    let mut answer = match receive(&mut Timed::new(&stream, PATIENCE)) {
         Ok(request) => service.handle(request),
         Err(Error::Io(_) | Error::Timeout) => return,
-        Err(_) => Response::Refused {
-            reason: "the VM does not know this request; use the tallyvm that started it".into(),
-        },
+        Err(_) => {
+            refuse("the VM does not know this request; use the tallyvm that started it".into())
+        }
     };
-    // A client that has left is not our concern.
-    let _ = send(&mut Timed::new(stream, PATIENCE), &response);
+    let one_more = |count| (count < MOST_SEQUELS).then_some(count + 1);
+    if answer.sequel.is_some()
+        && (sequels.fetch_update(Ordering::SeqCst, Ordering::SeqCst, one_more)).is_err()
+    {
+        answer = refuse(format!(
+            "it has {MOST_SEQUELS} profilers already; end one of them"
+        ));
+    }
+    // A client that has left is not our concern. A sequel finds that out for itself.
+    let _ = send(&mut Timed::new(&stream, PATIENCE), &answer.response);
+    if let Some(sequel) = answer.sequel {
+        sequel(stream);
+        sequels.fetch_sub(1, Ordering::SeqCst);
+    }
 }

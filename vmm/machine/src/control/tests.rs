@@ -22,8 +22,8 @@ const PATIENCE: Duration = Duration::from_secs(4);
 struct Obliging;
 
 impl Service for Obliging {
-    fn handle(&self, _: Request) -> Response {
-        Response::Done
+    fn handle(&self, _: Request) -> Answer {
+        Response::Done.into()
     }
 }
 

@@ -1,15 +1,19 @@
 //! Brings a vCPU out of the guest with a signal.
 //!
 //! The handler sets `immediate_exit`, so a signal that lands just before `KVM_RUN` is not lost.
+//! A profiler's signal also leaves word that it wants a snapshot.
 
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use kvm_ioctls::VcpuFd;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use nix::unistd::{Pid, getpid};
+use vpmu_capture::SNAPSHOT_SIGNAL;
 
 use crate::error::{Context, Result};
 
@@ -18,9 +22,27 @@ pub(crate) const KICK: Signal = Signal::SIGIO;
 
 thread_local! {
     static IMMEDIATE_EXIT: Cell<*mut u8> = const { Cell::new(ptr::null_mut()) };
+    static SNAPSHOT_WANTED: AtomicBool = const { AtomicBool::new(false) };
 }
 
-extern "C" fn on_kick(_signal: libc::c_int) {
+pub(super) fn is_snapshot_wanted() -> bool {
+    SNAPSHOT_WANTED.with(|wanted| wanted.load(Ordering::SeqCst))
+}
+
+pub(super) fn forget_snapshot() {
+    SNAPSHOT_WANTED.with(|wanted| wanted.store(false, Ordering::SeqCst));
+}
+
+/// Kicks a thread of this process. To any but a vCPU's, that does nothing.
+pub(super) fn kick(thread: Pid) {
+    // SAFETY: the call takes no pointer, and the signal has a handler.
+    unsafe { libc::tgkill(getpid().as_raw(), thread.as_raw(), KICK as libc::c_int) };
+}
+
+extern "C" fn on_kick(signal: libc::c_int) {
+    if signal == SNAPSHOT_SIGNAL as libc::c_int {
+        SNAPSHOT_WANTED.with(|wanted| wanted.store(true, Ordering::SeqCst));
+    }
     let flag = IMMEDIATE_EXIT.get();
     if !flag.is_null() {
         // SAFETY: the pointer is set only while a `Kickable` keeps `kvm_run` mapped.
@@ -35,10 +57,11 @@ pub(crate) fn install_handler() -> Result<()> {
         SaFlags::SA_RESTART,
         SigSet::empty(),
     );
-    // SAFETY: the handler only reads a constant-initialised thread-local and stores a byte.
-    unsafe { sigaction(KICK, &action) }
-        .map(drop)
-        .to("install the vCPU signal handler")
+    for signal in [KICK, SNAPSHOT_SIGNAL] {
+        // SAFETY: the handler only touches constant-initialised thread-locals, and stores a byte.
+        unsafe { sigaction(signal, &action) }.to("install the vCPU signal handler")?;
+    }
+    Ok(())
 }
 
 /// A vCPU that [`KICK`], sent to this thread, brings out of the guest.
@@ -50,7 +73,7 @@ pub(super) struct Kickable {
 
 impl Kickable {
     pub(super) fn new(mut fd: VcpuFd) -> Result<Self> {
-        SigSet::from(KICK)
+        (KICK | SNAPSHOT_SIGNAL)
             .thread_unblock()
             .to("unblock the vCPU signal")?;
         let flag = &raw mut fd.get_kvm_run().immediate_exit;

@@ -1,7 +1,10 @@
 //! A vCPU's thread: runs the guest, and hands each exit to a device or to the vPMU.
 
+mod attendant;
 pub(crate) mod kick;
+pub(crate) mod orders;
 pub(crate) mod segment;
+pub(crate) mod stats;
 
 use std::sync::Arc;
 
@@ -14,7 +17,9 @@ use crate::ending::Ending;
 use crate::error::{Context, Error, Result};
 use crate::memory::Memory;
 use crate::vpmu::{self, Cause, VcpuPmu};
+use attendant::Attendant;
 use kick::Kickable;
+use orders::Inbox;
 
 /// What firmware would leave in MSRs.
 const FIRMWARE_MSRS: [(u32, u64); 3] = [
@@ -67,18 +72,22 @@ pub(crate) struct Board {
 }
 
 /// Runs the vCPU on this thread until the machine ends. Returns the exit, if this vCPU made it.
-pub(crate) fn run(vcpu: VcpuFd, board: &Board) -> Result<Option<Exit>> {
+pub(crate) fn run(vcpu: VcpuFd, inbox: Inbox, board: &Board) -> Result<Option<Exit>> {
     let mut vcpu = Kickable::new(vcpu)?;
     let mut pmu = match &board.vpmu {
         Some(shared) => Some(VcpuPmu::new(&vcpu, shared, board)?),
         None => None,
     };
-    while !board.ending.is_reached() {
+    let mut attendant = Attendant::new(inbox);
+    loop {
+        attendant.attend(&vcpu, board)?;
+        if board.ending.is_reached() {
+            return Ok(None);
+        }
         if let Some(exit) = run_once(&mut vcpu, pmu.as_mut(), &board.bus)? {
             return Ok(Some(exit));
         }
     }
-    Ok(None)
 }
 
 fn run_once(vcpu: &mut VcpuFd, mut pmu: Option<&mut VcpuPmu>, bus: &Bus) -> Result<Option<Exit>> {

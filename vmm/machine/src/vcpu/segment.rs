@@ -33,3 +33,12 @@ impl Descriptor {
         }
     }
 }
+
+pub(crate) fn paging(sregs: &kvm_bindings::kvm_sregs) -> vpmu_guest::PagingRegisters {
+    vpmu_guest::PagingRegisters {
+        cr0: sregs.cr0,
+        cr3: sregs.cr3,
+        cr4: sregs.cr4,
+        efer: sregs.efer,
+    }
+}

@@ -10,10 +10,12 @@ use prost::Message;
 
 use super::Out;
 use super::paths::{FRAMES, Kind, Labels, PROCESS, Path, STATE, VM, side};
+use crate::recording::wire::Site;
 use crate::symbols::hex;
 use crate::{Profile, inert};
 
 const SAMPLES_AT_ONCE: usize = 1024;
+const MOST_RECENT_TAGS: usize = 4096;
 
 pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
     let (labels, paths) = Labels::with_paths(profile);
@@ -28,6 +30,7 @@ pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
         events: events.collect(),
         strings: IndexSet::from([String::new()]),
         is_used: vec![false; labels.iter().len()],
+        recent_tags: HashMap::new(),
     };
     // Messages laid end to end read as one, so the samples need never be in memory together.
     let mut out = GzEncoder::new(out, Compression::fast());
@@ -52,6 +55,8 @@ struct Encoder<'a> {
     strings: IndexSet<String>,
     /// By label. What a filter has left out stays out of the file.
     is_used: Vec<bool>,
+    /// Many stacks have the same, and each takes a dozen look-ups of strings.
+    recent_tags: HashMap<Site, Vec<Pair>>,
 }
 
 impl Encoder<'_> {
@@ -76,6 +81,23 @@ impl Encoder<'_> {
             self.is_used[label] = true;
             id(label)
         }));
+        Sample {
+            locations,
+            values,
+            labels: self.tags(path),
+        }
+    }
+
+    fn tags(&mut self, path: &Path) -> Vec<Pair> {
+        let (labels, catalog) = (self.labels, &self.profile.catalog);
+        let site = Site {
+            stack: 0,
+            tid: 0,
+            ..*path.site
+        };
+        if let Some(tags) = self.recent_tags.get(&site) {
+            return tags.clone();
+        }
         // Numbers go as text, since pprof drops a numeric label that is 0.
         let (pid, vcpu) = (site.pid.to_string(), site.vcpu.map(|vcpu| vcpu.to_string()));
         let tags = [
@@ -86,14 +108,14 @@ impl Encoder<'_> {
             ("vcpu", vcpu.as_deref()),
             ("exit", site.exit.map(|exit| catalog.text(exit))),
         ];
-        let labels = (tags.into_iter())
+        let tags: Vec<_> = (tags.into_iter())
             .filter_map(|(key, value)| value.map(|value| self.pair(key, value)))
             .collect();
-        Sample {
-            locations,
-            values,
-            labels,
+        if self.recent_tags.len() == MOST_RECENT_TAGS {
+            self.recent_tags.clear();
         }
+        self.recent_tags.insert(site, tags.clone());
+        tags
     }
 
     fn pair(&mut self, first: &str, second: &str) -> Pair {
@@ -201,7 +223,7 @@ struct Piece {
 }
 
 /// Two strings: a `ValueType`'s name and unit, or a `Label`'s key and value.
-#[derive(Message)]
+#[derive(Clone, Message)]
 struct Pair {
     #[prost(int64, tag = "1")]
     first: i64,

@@ -5,10 +5,10 @@ use kvm_bindings::{kvm_regs, kvm_segment, kvm_sregs};
 use kvm_ioctls::VcpuFd;
 use vm_memory::GuestMemoryMmap;
 use vpmu_core::Rings;
-use vpmu_guest::{AddressSpace, LinearAddress, PagingRegisters};
+use vpmu_guest::{AddressSpace, LinearAddress};
 
 use crate::error::{Context, Result};
-use crate::vcpu::segment::Descriptor;
+use crate::vcpu::segment::{self, Descriptor};
 
 const CR0_PROTECTED: u64 = 1;
 const RFLAGS_VIRTUAL_8086: u64 = 1 << 17;
@@ -35,19 +35,7 @@ pub(crate) struct Cpu<'a> {
 impl<'a> Cpu<'a> {
     pub(crate) fn read(vcpu: &VcpuFd, memory: &'a GuestMemoryMmap) -> Result<Self> {
         let sregs = vcpu.get_sregs().to("read a vCPU's registers")?;
-        let kvm_sregs {
-            cr0,
-            cr3,
-            cr4,
-            efer,
-            ..
-        } = sregs;
-        let paging = PagingRegisters {
-            cr0,
-            cr3,
-            cr4,
-            efer,
-        };
+        let paging = segment::paging(&sregs);
         Ok(Self {
             regs: vcpu.get_regs().to("read a vCPU's registers")?,
             sregs,

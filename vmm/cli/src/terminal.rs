@@ -1,18 +1,18 @@
-//! Lends the terminal to a guest's serial console.
+//! Takes keys from the terminal as they are typed.
 
 use std::io;
 
 use nix::sys::termios::{self, LocalFlags, SetArg, SpecialCharacterIndices, Termios};
 use nix::unistd::{getpgrp, tcgetpgrp};
 
-/// While this lives, keys reach the guest as they are typed and the guest does the echoing.
+/// While this lives, keys can be read as they are typed, and are not echoed.
 ///
-/// Unlike raw mode it leaves Ctrl-C alone, which is the only way out of such a guest.
-pub(super) struct Keyboard(Termios);
+/// Unlike raw mode it leaves Ctrl-C alone, which is the only way out of a guest on the serial console.
+pub(crate) struct Keyboard(Termios);
 
 impl Keyboard {
     /// Returns nothing unless stdin is a terminal that we may read without being suspended.
-    pub(super) fn grab() -> Option<Self> {
+    pub(crate) fn grab() -> Option<Self> {
         if !is_foreground() {
             return None;
         }
@@ -35,6 +35,6 @@ impl Drop for Keyboard {
     }
 }
 
-pub(super) fn is_foreground() -> bool {
+pub(crate) fn is_foreground() -> bool {
     tcgetpgrp(io::stdin()) == Ok(getpgrp())
 }

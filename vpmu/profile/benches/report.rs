@@ -5,8 +5,9 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
 use vpmu_profile::recording::{FrameId, Object, Sample, Source, Writer};
 use vpmu_profile::{Layer, State};
 
@@ -24,13 +25,14 @@ fn main() -> Result<()> {
     {
         return measure(recording, format);
     }
+    println!("Elapsed time, CPU time and peak resident memory of `tallyvm report`");
     let folder = tempfile::tempdir()?;
     let recording = folder.path().join("recording");
     println!(
         "{:8} {:>8}{}",
         "stacks",
         "samples",
-        FORMATS.map(|format| format!("{format:>17}")).concat()
+        FORMATS.map(|format| format!("{format:>22}")).concat()
     );
     for (name, stacks) in [("typical", TYPICAL_STACKS), ("distinct", u64::MAX)] {
         for samples in SAMPLES {
@@ -56,15 +58,15 @@ fn main() -> Result<()> {
 /// Runs in a process of its own, because the kernel keeps one peak for all of a process's children.
 fn measure(recording: &str, format: &str) -> Result<()> {
     let start = Instant::now();
-    let status = Command::new(env!("CARGO_BIN_EXE_tallyvm"))
-        .args(["report", recording, "--format", format, "-o", "/dev/null"])
-        .status()?;
+    let status =
+        Command::new(std::env::var_os("TALLYVM").context("TALLYVM is not set; run `make bench`")?)
+            .args(["report", recording, "--format", format, "-o", "/dev/null"])
+            .status()?;
     let seconds = start.elapsed().as_secs_f64();
     ensure!(status.success(), "tallyvm ended with {status}");
-    print!(
-        "{seconds:7.2} s {:3} MiB",
-        getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss() >> 10
-    );
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
+    let cpu = (usage.user_time() + usage.system_time()).num_milliseconds() as f64 / 1e3;
+    print!("{seconds:7.2} {cpu:4.2} s {:3} MiB", usage.max_rss() >> 10);
     Ok(())
 }
 

@@ -1,0 +1,162 @@
+//! Connects a recorder to VMs, be they on this host or in labs.
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{self, Receiver};
+use std::thread::{self, JoinHandle};
+
+use anyhow::{anyhow, bail};
+use tallyvm_images::lab::Flavour;
+use tallyvm_machine::control::{Name, Request, Response, Sampling, Vm};
+use vpmu_capture::{Error, OWN_THREADS, Options, Rate, Recorder, Target, Totals};
+
+use crate::vms::{self, Greeted};
+
+const FREQUENCY: u64 = 997;
+/// A sample takes an emulated CPU about a millisecond.
+const FREQUENCY_IN_A_LAB: u64 = 199;
+
+enum Contact {
+    Here(Target),
+    /// Its own recording of itself.
+    InLab(UnixStream),
+}
+
+pub(crate) struct Session {
+    recorder: Recorder,
+    sampling: Sampling,
+    newcomers: Option<Receiver<Greeted<Contact>>>,
+}
+
+impl Session {
+    /// `on_note` hears of each caveat that goes into the recording.
+    pub(crate) fn new(
+        sampling: Sampling,
+        out: impl Write + Send + 'static,
+        on_note: impl FnMut(&str) + Send + 'static,
+    ) -> anyhow::Result<Self> {
+        let emulated = Flavour::current().is_some();
+        let frequency = if emulated {
+            FREQUENCY_IN_A_LAB
+        } else {
+            FREQUENCY
+        };
+        let event = sampling.event.as_deref().map(str::parse);
+        let options = Options {
+            event: event.transpose().map_err(anyhow::Error::msg)?,
+            rate: (sampling.period).map_or(
+                Rate::Frequency(sampling.frequency.unwrap_or(frequency)),
+                Rate::Period,
+            ),
+            symbols: sampling.symbols.clone(),
+            emulated,
+        };
+        Ok(Self {
+            recorder: Recorder::new(options, out, on_note)?,
+            newcomers: None,
+            sampling,
+        })
+    }
+
+    pub(crate) fn attach(&mut self, vm: &Vm) -> anyhow::Result<()> {
+        let contact = greet(vm, &self.sampling)?;
+        Ok(self.admit(contact)?)
+    }
+
+    /// Attaches every VM, now and as they start, and the host if the options say so.
+    pub(crate) fn attach_all(&mut self) -> anyhow::Result<()> {
+        let mut for_labs = self.sampling.clone();
+        for_labs.host &= vms::labs_are_the_hosts();
+        let wants_this_host = self.sampling.host && !for_labs.host;
+        let greeted = vms::greet_all(move |vm| greet(vm, &for_labs))?;
+        for (vm, contact) in greeted.try_iter() {
+            match contact {
+                Ok(contact) => self.admit(contact)?,
+                Err(error) => self.leave_out(&vm, &error),
+            }
+        }
+        if wants_this_host {
+            self.recorder.attach_host()?;
+        }
+        self.newcomers = Some(greeted);
+        Ok(())
+    }
+
+    /// Records until `is_time` says so, the named VMs have ended, or the file can take no more.
+    pub(crate) fn run(mut self, mut is_time: impl FnMut() -> bool) -> Result<Totals, Error> {
+        while !is_time() && self.round() {}
+        self.recorder.finish()
+    }
+
+    /// Records for a moment, and says whether there is more to come.
+    pub(crate) fn round(&mut self) -> bool {
+        while let Some((vm, contact)) = self.newcomers.as_ref().and_then(|vms| vms.try_recv().ok())
+        {
+            if let Err(error) = contact.and_then(|contact| Ok(self.admit(contact)?)) {
+                self.leave_out(&vm, &error);
+            }
+        }
+        self.recorder.round();
+        !self.recorder.has_failed() && (self.recorder.has_vms() || self.newcomers.is_some())
+    }
+
+    fn admit(&mut self, contact: Contact) -> Result<(), Error> {
+        match contact {
+            Contact::Here(target) => self.recorder.attach(target),
+            Contact::InLab(recording) => self.recorder.merge(recording),
+        }
+    }
+
+    fn leave_out(&self, vm: &Vm, error: &anyhow::Error) {
+        self.recorder
+            .note(format!("{} is not recorded: {error:#}", vm.name()));
+    }
+}
+
+fn greet(vm: &Vm, for_labs: &Sampling) -> anyhow::Result<Contact> {
+    match vms::call(vm, &Request::Feed)? {
+        (Response::Feed { folders, kernel }, feed, vmm) => Ok(Contact::Here(Target {
+            name: vm.name().to_string(),
+            folders: folders.into_iter().map(Into::into).collect(),
+            kernel: kernel.into(),
+            vmm,
+            feed,
+        })),
+        (Response::Elsewhere, ..) => Ok(Contact::InLab(
+            vms::call(vm, &Request::Record(for_labs.clone()))?.1,
+        )),
+        _ => bail!("its answer makes no sense; use the tallyvm that started it"),
+    }
+}
+
+/// Records one VM on a thread of its own, until it ends or `is_time` says so. Sampling has begun
+/// when this returns.
+pub(crate) fn in_background(
+    name: Name,
+    sampling: Sampling,
+    out: impl Write + Send + 'static,
+    on_note: fn(&str),
+    is_time: impl FnMut() -> bool + Send + 'static,
+) -> anyhow::Result<JoinHandle<Option<Result<Totals, Error>>>> {
+    let (report, started) = mpsc::channel();
+    let record = move || {
+        let start = || {
+            let host = sampling.host;
+            let mut session = Session::new(sampling, out, on_note)?;
+            session.attach(&vms::find(&name)?)?;
+            if host {
+                session.recorder.attach_host()?;
+            }
+            anyhow::Ok(session)
+        };
+        let session = start().map_err(|error| report.send(error)).ok()?;
+        drop(report);
+        Some(session.run(is_time))
+    };
+    let thread = thread::Builder::new()
+        .name(OWN_THREADS.into())
+        .spawn(record)?;
+    started
+        .recv()
+        .map_or(Ok(thread), |error| Err(anyhow!(error)))
+}

@@ -1,0 +1,129 @@
+//! A VM's side of the profiler: answers its requests, and records itself for `--record`.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
+
+use anyhow::{Context, bail};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use tallyvm_images::session::splice;
+use tallyvm_machine::Handle;
+use tallyvm_machine::control::{Answer, Name, Request, Response, Sampling};
+use vpmu_capture::{Error, Totals};
+
+use super::Args;
+use crate::record::{self, Destination};
+use crate::stat;
+
+/// A machine on this host, as a profiler sees it.
+pub(super) struct Profiled {
+    pub(super) name: Name,
+    pub(super) machine: Handle,
+    pub(super) folders: Vec<String>,
+    pub(super) kernel: String,
+}
+
+impl Profiled {
+    pub(super) fn answer(&self, request: Request) -> anyhow::Result<Answer> {
+        let relay =
+            |ours| Answer::with_sequel(Response::Done, move |client| splice(&client, &ours));
+        Ok(match request {
+            Request::Vcpus => {
+                let vcpus = self.machine.vcpu_stats()?;
+                Response::Vcpus { vcpus }.into()
+            }
+            Request::Feed => {
+                let feed = self.machine.feed()?;
+                let (folders, kernel) = (self.folders.clone(), self.kernel.clone());
+                Answer::with_sequel(Response::Feed { folders, kernel }, move |client| {
+                    feed.serve(&client)
+                })
+            }
+            Request::Record(sampling) => {
+                let (ours, recorders) = UnixStream::pair()?;
+                let watched = recorders.try_clone()?;
+                let is_time = move || has_hung_up(&watched);
+                record::in_background(self.name.clone(), sampling, recorders, |_| (), is_time)?;
+                relay(ours)
+            }
+            Request::Count { events, host } => {
+                let events: Result<_, String> = events.iter().map(|event| event.parse()).collect();
+                let (ours, counters) = UnixStream::pair()?;
+                stat::serve(
+                    self.name.clone(),
+                    events.map_err(anyhow::Error::msg)?,
+                    host,
+                    counters,
+                )?;
+                relay(ours)
+            }
+            Request::Status | Request::Stop => bail!("that is not a profiler's request"),
+        })
+    }
+}
+
+/// The client says nothing else.
+fn has_hung_up(stream: &UnixStream) -> bool {
+    let mut stream = [PollFd::new(stream.as_fd(), PollFlags::POLLIN)];
+    poll(&mut stream, PollTimeout::ZERO) == Ok(1)
+}
+
+/// The recording that `--record` asks for.
+pub(super) struct OwnRecording {
+    pub(super) destination: Destination,
+    pub(super) file: File,
+}
+
+/// That recording, while it is made. Dropping it finishes it.
+pub(super) struct Recording {
+    destination: Destination,
+    has_ended: Arc<AtomicBool>,
+    recorder: Option<JoinHandle<Option<Result<Totals, Error>>>>,
+}
+
+impl OwnRecording {
+    pub(super) fn create(args: &Args) -> anyhow::Result<Option<Self>> {
+        let (destination, file) = match (&args.record, &args.record_through) {
+            (Some(path), None) => Destination::create(path, "--record")?,
+            (Some(path), Some(through)) => (
+                Destination::named(path),
+                File::options().append(true).open(through)?,
+            ),
+            (None, _) => return Ok(None),
+        };
+        Ok(Some(Self { destination, file }))
+    }
+
+    pub(super) fn start(mut self, name: &Name) -> anyhow::Result<Recording> {
+        let has_ended = Arc::<AtomicBool>::default();
+        let flag = has_ended.clone();
+        let is_time = move || flag.load(Ordering::Relaxed);
+        let recorder = record::in_background(
+            name.clone(),
+            Sampling::default(),
+            self.file,
+            record::warn,
+            is_time,
+        )
+        .context("cannot record")?;
+        self.destination.keep();
+        Ok(Recording {
+            destination: self.destination,
+            has_ended,
+            recorder: Some(recorder),
+        })
+    }
+}
+
+impl Drop for Recording {
+    /// A recording that went wrong does not change how the VM ended.
+    fn drop(&mut self) {
+        self.has_ended.store(true, Ordering::Relaxed);
+        if let Some(Ok(Some(outcome))) = self.recorder.take().map(JoinHandle::join) {
+            self.destination.announce(outcome);
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Sends a profiler the snapshots that it asks the vCPUs for.
+//!
+//! A vCPU never waits for a profiler: what does not fit the queue is dropped. One that dies or
+//! hangs up is detached.
+
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread;
+
+use vm_memory::GuestMemoryMmap;
+use vpmu_guest::feed::{Encoder, Item, Sighting};
+use vpmu_guest::{Inspector, Observer, Snapshot};
+
+use crate::devices::lock;
+use crate::error::Result;
+use crate::vcpu::orders::{Mailbox, Order};
+
+const QUEUED_PER_VCPU: usize = 64;
+
+/// What a machine's feeds share.
+#[derive(Default)]
+pub(crate) struct Feeds {
+    /// It holds some megabytes, which go when the last feed does.
+    inspector: Mutex<Weak<Inspector>>,
+    opened: AtomicU64,
+}
+
+impl Feeds {
+    pub(crate) fn open(&self, vcpus: &[Mailbox], memory: &GuestMemoryMmap) -> Result<Feed> {
+        let inspector = {
+            let mut shared = lock(&self.inspector);
+            let inspector = shared.upgrade().unwrap_or_default();
+            *shared = Arc::downgrade(&inspector);
+            inspector
+        };
+        // Here, rather than on a vCPU at its first sample.
+        inspector.learn(memory, &vcpus[0].ask(Order::ReadState)?);
+
+        let (queue, sightings) = mpsc::sync_channel(QUEUED_PER_VCPU * vcpus.len());
+        let attachment = Attachment {
+            id: self.opened.fetch_add(1, Ordering::Relaxed),
+            vcpus: vcpus.to_vec(),
+        };
+        for (vcpu, mailbox) in (0..).zip(vcpus) {
+            let outlet = Outlet {
+                feed: attachment.id,
+                inspector: inspector.clone(),
+                queue: queue.clone(),
+                since: 0,
+                vcpu,
+            };
+            mailbox.ask(|reply| Order::Attach(outlet, reply))?;
+        }
+        Ok(Feed {
+            attachment,
+            inspector,
+            sightings,
+        })
+    }
+}
+
+/// One vCPU's end of a feed.
+pub(crate) struct Outlet {
+    feed: u64,
+    vcpu: u16,
+    inspector: Arc<Inspector>,
+    queue: SyncSender<Sighting>,
+    since: u64,
+}
+
+impl Outlet {
+    pub(crate) fn feed(&self) -> u64 {
+        self.feed
+    }
+
+    pub(crate) fn observer(&self) -> Observer {
+        Observer::new(self.inspector.clone())
+    }
+
+    pub(crate) fn offer(&mut self, snapshot: Snapshot, until: u64) {
+        let _ = self.queue.try_send(Sighting {
+            vcpu: self.vcpu,
+            since: std::mem::replace(&mut self.since, until),
+            until,
+            snapshot,
+        });
+    }
+}
+
+struct Attachment {
+    id: u64,
+    vcpus: Vec<Mailbox>,
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        for vcpu in &self.vcpus {
+            // A vCPU that has ended has let go already.
+            let _ = vcpu.ask(|reply| Order::Detach(self.id, reply));
+        }
+    }
+}
+
+/// While this lives, each vCPU answers [`vpmu_capture::SNAPSHOT_SIGNAL`] with a snapshot.
+pub struct Feed {
+    attachment: Attachment,
+    inspector: Arc<Inspector>,
+    sightings: Receiver<Sighting>,
+}
+
+impl Feed {
+    /// Sends the snapshots, until the profiler shuts its side down or the machine ends.
+    pub fn serve(self, mut profiler: &UnixStream) {
+        thread::scope(|scope| {
+            let attachment = self.attachment;
+            let _ = thread::Builder::new().spawn_scoped(scope, move || {
+                let _ = profiler.read(&mut [0]);
+                drop(attachment);
+            });
+
+            let (mut encoder, mut bytes) = (Encoder::default(), Vec::new());
+            let mut findings_sent = false;
+            for sighting in self.sightings {
+                if !findings_sent && let Some(findings) = self.inspector.findings() {
+                    encoder.encode(Item::Findings(findings.clone()), &mut bytes);
+                    findings_sent = true;
+                }
+                encoder.encode(Item::Sighting(sighting), &mut bytes);
+                if profiler.write_all(&bytes).is_err() {
+                    break;
+                }
+                bytes.clear();
+            }
+            let _ = profiler.shutdown(Shutdown::Both);
+        });
+    }
+}

@@ -1,0 +1,86 @@
+//! What other threads ask of a vCPU. Its own thread does it, while the guest is not running.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
+
+use nix::unistd::{Pid, gettid};
+use vpmu_guest::VcpuState;
+
+use super::kick;
+use super::stats::VcpuStats;
+use crate::error::{Error, Result};
+use crate::feed::Outlet;
+
+/// A vCPU takes an order at once, unless its thread is stuck on a console that nobody reads.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub(crate) enum Order {
+    /// Stay out of the guest, but go on taking orders.
+    Pause,
+    Resume,
+    ReadState(Sender<Result<VcpuState>>),
+    ReadStats(Sender<Result<VcpuStats>>),
+    /// Answer requests for snapshots on this outlet too.
+    Attach(Outlet, Sender<Result<()>>),
+    Detach(u64, Sender<Result<()>>),
+}
+
+/// Where one vCPU's orders are sent.
+#[derive(Clone)]
+pub(crate) struct Mailbox {
+    orders: Sender<Order>,
+    /// Zero until the thread has started.
+    thread: Arc<AtomicI32>,
+}
+
+pub(crate) struct Inbox {
+    orders: Receiver<Order>,
+    thread: Arc<AtomicI32>,
+}
+
+pub(crate) fn mailbox() -> (Mailbox, Inbox) {
+    let (sender, orders) = mpsc::channel();
+    let thread = Arc::<AtomicI32>::default();
+    let mailbox = Mailbox {
+        orders: sender,
+        thread: thread.clone(),
+    };
+    (mailbox, Inbox { orders, thread })
+}
+
+impl Mailbox {
+    /// A vCPU that has ended drops the order.
+    pub(crate) fn send(&self, order: Order) {
+        if self.orders.send(order).is_ok() {
+            match self.thread.load(Ordering::SeqCst) {
+                0 => {}
+                thread => kick::kick(Pid::from_raw(thread)),
+            }
+        }
+    }
+
+    pub(crate) fn ask<T>(&self, order: impl FnOnce(Sender<Result<T>>) -> Order) -> Result<T> {
+        let (reply, answer) = mpsc::channel();
+        self.send(order(reply));
+        answer
+            .recv_timeout(PATIENCE)
+            .map_err(|_| Error::Unresponsive)?
+    }
+}
+
+impl Inbox {
+    /// From now on each order kicks the calling thread.
+    pub(super) fn open(&self) {
+        self.thread.store(gettid().as_raw(), Ordering::SeqCst);
+    }
+
+    pub(super) fn take(&self) -> Option<Order> {
+        self.orders.try_recv().ok()
+    }
+
+    pub(super) fn wait(&self, patience: Duration) -> Option<Order> {
+        self.orders.recv_timeout(patience).ok()
+    }
+}
