@@ -3,18 +3,21 @@
 use std::path::Path;
 use std::process::Command;
 
-const NO_LIBC: &str = "-nostdlib";
-const BARE_METAL: &str = "-m32 -ffreestanding -nostdlib -fno-pic -fno-stack-protector \
-    -mgeneral-regs-only -Wl,-Ttext-segment=0x100000,--build-id=none";
+const STATIC: &str = "-static";
+const NO_LIBC: &str = "-static -nostdlib";
+const BARE_METAL: &str = "-static -m32 -ffreestanding -nostdlib -fno-pic -fno-stack-protector \
+    -fno-omit-frame-pointer -mgeneral-regs-only -Wl,-Ttext-segment=0x100000,--build-id=none";
 
-const WORKLOADS: [(&str, &str, &str); 8] = [
+const WORKLOADS: [(&str, &str, &str); 10] = [
     ("loop", "loop.S", NO_LIBC),
     ("pair", "pair.S", NO_LIBC),
     ("mix", "mix.S", NO_LIBC),
-    ("split", "split.c", ""),
-    ("rdpmc", "rdpmc.c", ""),
-    ("compat", "compat.c", "-m32"),
-    ("echo-init", "echo-init.c", ""),
+    ("split", "split.c", STATIC),
+    ("rdpmc", "rdpmc.c", STATIC),
+    ("compat", "compat.c", "-static -m32"),
+    ("echo-init", "echo-init.c", STATIC),
+    ("tower", "tower.c", "-pie -fPIE -fomit-frame-pointer"),
+    ("tower32", "tower.c", "-m32 -fno-omit-frame-pointer"),
     ("bare", "bare-start.S bare.c", BARE_METAL),
 ];
 
@@ -24,7 +27,7 @@ fn main() {
     for (name, sources, flags) in WORKLOADS {
         let status = Command::new("cc")
             .current_dir("workloads")
-            .args(["-O2", "-Wall", "-Wextra", "-Werror", "-static"])
+            .args(["-O2", "-Wall", "-Wextra", "-Werror"])
             .args(flags.split_whitespace().chain(sources.split(' ')))
             .arg("-o")
             .arg(Path::new(&folder).join(name))

@@ -7,13 +7,15 @@ use crate::Vm;
 const END: &str = "@@status";
 
 /// Warnings that say nothing against the vPMU.
-const HARMLESS: [&str; 3] = [
+const HARMLESS: [&str; 4] = [
     // The price of hiding an event that the source cannot count.
     "CPUID marked event:",
     // Our init turns perf's self-throttling off.
     "Dynamic interrupt throttling disabled",
     // An emulated host is slow.
     "hrtimer: interrupt took",
+    // Nor has it any microcode, which Linux 6.1 says even with this mitigation off.
+    "Speculative Return Stack Overflow:",
 ];
 
 /// A Linux guest with a shell. As a [`Vm`] it can be watched from outside.

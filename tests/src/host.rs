@@ -1,6 +1,6 @@
 //! The host that the tests run on: its programs, processes and settings.
 
-use std::io::{BufRead, BufReader};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -125,6 +125,24 @@ impl Drop for Sysctl {
     }
 }
 
+/// Starts `script`, and returns once it has printed an empty line. Waiting for it closes its input.
+pub(crate) fn start_and_hold(script: &str) -> Child {
+    let mut child = shell(script)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut ready = [0];
+    child
+        .stdout
+        .as_mut()
+        .unwrap()
+        .read_exact(&mut ready)
+        .unwrap();
+    assert_eq!(&ready, b"\n");
+    child
+}
+
 /// A host agent that has pinned counters on every CPU, until it is dropped. For labs only.
 pub struct Agent(Child);
 
@@ -133,17 +151,7 @@ impl Agent {
     pub fn pin(counters: usize) -> Self {
         let events = vec!["branches:D"; counters].join(",");
         let script = format!("exec perf stat -o /dev/null -a -e {events} -- sh -c 'echo; cat'");
-        let mut perf = shell(&script)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let mut ready = String::new();
-        BufReader::new(perf.stdout.as_mut().unwrap())
-            .read_line(&mut ready)
-            .unwrap();
-        assert_eq!(ready, "\n");
-        Self(perf)
+        Self(start_and_hold(&script))
     }
 }
 

@@ -7,10 +7,14 @@
 
 mod guest;
 pub mod host;
+mod kernels;
 pub mod perf;
+pub mod profile;
+pub mod stacks;
 mod suite;
 mod vm;
 
 pub use guest::Guest;
+pub use kernels::{KERNELS, stock_kernels};
 pub use suite::{Needs, Place, Test, run_suite};
 pub use vm::{Ended, Vm};

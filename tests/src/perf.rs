@@ -39,6 +39,17 @@ pub fn host_stat(events: &str, command: &str) -> Vec<u64> {
         .expect(&text)
 }
 
+/// `perf stat` on these processes of the host, for as long as `work` takes.
+pub fn host_stat_around(events: &str, processes: &[u32], work: impl FnOnce()) -> Vec<u64> {
+    let processes: Vec<_> = processes.iter().map(u32::to_string).collect();
+    let options = format!("-p {} -- sh -c 'echo; cat' 2>&1", processes.join(","));
+    let script = format!("exec {}", stat_command(events, &options));
+    let perf = host::start_and_hold(&script);
+    work();
+    let text = String::from_utf8(perf.wait_with_output().unwrap().stdout).unwrap();
+    (parse_counts(&text).into_iter().collect::<Option<_>>()).expect(&text)
+}
+
 /// The samples of a recording, by function.
 #[derive(Debug)]
 pub struct Profile(Vec<(String, u64)>);

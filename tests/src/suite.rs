@@ -19,6 +19,8 @@ const FORCE_LAB: &str = "TALLYVM_TEST_LAB";
 pub enum Place {
     /// A KVM host: this machine if it is one, or else this flavour of lab.
     Kvm(Flavour),
+    /// The same with a PMU, whose interrupts come so many instructions late in a lab.
+    Skidding(u32),
     /// This machine, whatever it is.
     Outside,
 }
@@ -97,12 +99,18 @@ pub fn run_suite(place: Place, tests: fn() -> Vec<Test>) -> ExitCode {
     // Listing the tests fetches their kernels, which a lab could not: it has no network.
     let tests = tests();
     let mut arguments = Arguments::from_args();
-    if let Place::Kvm(flavour) = place
+    let lab = match place {
+        Place::Kvm(flavour) => Some((flavour, None)),
+        Place::Skidding(skid) => Some((Flavour::Pmu, Some(skid))),
+        Place::Outside => None,
+    };
+    if let Some((flavour, skid)) = lab
         && Flavour::current().is_none()
         && uses_labs()
         && !arguments.list
     {
         let error = Command::new(host::binary())
+            .envs(skid.map(|skid| ("TALLYVM_LAB_SKID", skid.to_string())))
             .arg("lab")
             .args((flavour == Flavour::Pmu).then_some("--pmu"))
             .args(["--timeout", "70m", "--"])

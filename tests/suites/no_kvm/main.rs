@@ -8,6 +8,8 @@ use nix::sys::signal::Signal;
 use tallyvm_images::{Cache, Kernel};
 use tallyvm_tests::host::{self, assert_refused};
 use tallyvm_tests::perf::stat;
+use tallyvm_tests::profile::{Stacks, Watcher};
+use tallyvm_tests::stacks::of_process;
 use tallyvm_tests::{Guest, Needs, Place, Test, Vm, run_suite};
 
 fn main() -> ExitCode {
@@ -32,6 +34,11 @@ fn main() -> ExitCode {
                 "lab::counts_and_can_be_reached",
                 Needs::Emulator,
                 counts_and_can_be_reached,
+            ),
+            Test::new(
+                "lab::is_profiled_from_outside",
+                Needs::Emulator,
+                is_profiled_from_outside,
             ),
             Test::new(
                 "lab::passes_a_terminal_through",
@@ -122,6 +129,24 @@ fn counts_and_can_be_reached() {
         (ended.status, &ended.summary["exit"]["reason"]),
         (Some(143), &"stopped".into())
     );
+}
+
+fn is_profiled_from_outside() {
+    let mut guest = Guest::boot("--lab always --cpus 1 --record own");
+    let mut recorder = Watcher::record(guest.name());
+    let mut counter = Watcher::start(&format!("stat {} --json -e instructions", guest.name()));
+    guest.sh("tower U 1000");
+    let user = &counter.json()["vms"][0]["events"][0]["guest-user"]["count"];
+    assert!(user.as_u64() > Some(0), "{user}");
+    of_process(&recorder.stacks(), "tower").assert_most_have(";main;a;b;", 90.0);
+
+    let ended = guest.finish();
+    assert!(
+        ended.status == Some(0) && ended.stderr.contains("samples are in own"),
+        "{ended:?}"
+    );
+    let own = guest.folder().join("own");
+    of_process(&Stacks::read(&own), "tower").assert_most_have(";main;a;b;", 90.0);
 }
 
 fn passes_a_terminal_through() {

@@ -11,7 +11,7 @@ use tallyvm_images::lab::Flavour;
 use tallyvm_images::{Cache, Kernel};
 use tallyvm_tests::host::{self, assert_refused};
 use tallyvm_tests::perf::{Profile, RECORD, stat, try_stat};
-use tallyvm_tests::{Guest, Needs, Place, Test, Vm, run_suite};
+use tallyvm_tests::{Guest, Needs, Place, Test, Vm, run_suite, stacks, stock_kernels};
 
 const INTEL: &str = "--cpus 2 --vpmu=model=intel,source=clock";
 const AMD: &str = "--cpus 1 --vpmu=model=amd,source=clock";
@@ -19,7 +19,7 @@ const AMD: &str = "--cpus 1 --vpmu=model=amd,source=clock";
 fn main() -> ExitCode {
     run_suite(Place::Kvm(Flavour::Plain), || {
         let on_clock = |name, options, body| Test::in_guest(name, Needs::Nothing, options, body);
-        vec![
+        let mut tests = vec![
             Test::new("the_fallback_is_stated", Needs::Lab, the_fallback_is_stated),
             on_clock(
                 "intel::other_events_are_hidden",
@@ -57,7 +57,18 @@ fn main() -> ExitCode {
                 Needs::Lab,
                 without_apt,
             ),
-        ]
+        ];
+        for (version, kernel) in stock_kernels() {
+            let name = format!("profiler::{version}::stacks_are_whole");
+            let options = format!("--cpus 1 --kernel '{}'", kernel.image().display());
+            tests.push(Test::in_guest(
+                &name,
+                Needs::Lab,
+                &options,
+                stacks::stacks_are_whole,
+            ));
+        }
+        tests
     })
 }
 

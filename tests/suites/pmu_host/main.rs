@@ -7,24 +7,21 @@ mod counting;
 mod foreign_vendor;
 mod losses;
 mod no_vpmu;
+mod profiler;
 mod rdpmc;
 mod refusals;
 mod sampling;
 
 use std::process::ExitCode;
 
+use tallyvm_images::Cache;
 use tallyvm_images::lab::Flavour;
-use tallyvm_images::{Cache, Kernel};
 use tallyvm_tests::Needs::{Counters, Lab};
-use tallyvm_tests::{Guest, Needs, Place, Test, run_suite};
+use tallyvm_tests::{Guest, KERNELS, Needs, Place, Test, run_suite, stacks, stock_kernels};
 
 type Check = (&'static str, Needs, fn(&mut Guest));
 
 const MODELS: [&str; 2] = ["intel", "amd"];
-const KERNELS: [(&str, &str); 2] = [
-    ("6.12", "linux-image-6.12-cloud-amd64"),
-    ("6.1", "linux-image-cloud-amd64"),
-];
 
 /// For every model and kernel, with KASLR on and off.
 const EVERYWHERE: &[Check] = &[
@@ -82,6 +79,12 @@ const PER_MODEL: &[Check] = &[
         sampling::missing_features_fail_cleanly,
     ),
 ];
+/// Once for each kernel.
+const PROFILED: &[Check] = &[(
+    "profiled_stacks_are_whole",
+    Counters,
+    stacks::stacks_are_whole,
+)];
 const NAMED_CPU: &[Check] = &[
     (
         "linux_knows_it",
@@ -110,16 +113,7 @@ fn in_one_guest(prefix: &str, options: &str, checks: &[&[Check]]) -> Vec<Test> {
 fn stock_guests() -> Vec<Test> {
     let cache = Cache::open().unwrap();
     let mut tests = Vec::new();
-    for (version, package) in KERNELS {
-        let kernel = match Kernel::from_package(&cache, package) {
-            Ok(kernel) => kernel,
-            // This is not Debian 12.
-            Err(tallyvm_images::kernel::Error::NoSuchPackage(_)) => {
-                eprintln!("skipped: Linux {version}, since apt has no {package}");
-                continue;
-            }
-            Err(error) => panic!("{error}"),
-        };
+    for (version, kernel) in stock_kernels() {
         let (bzimage, elf) = (kernel.image().display(), kernel.elf(&cache).unwrap());
         let per_model = if version == KERNELS[0].0 {
             PER_MODEL
@@ -127,6 +121,7 @@ fn stock_guests() -> Vec<Test> {
             &[]
         };
         for model in MODELS {
+            let profiled = if model == MODELS[1] { PROFILED } else { &[] };
             let name = format!("{model}::{version}");
             let vpmu = format!("--cpus 2 --vpmu=model={model},source=hardware");
             let fixed = format!("{vpmu} --kernel '{}' --append nokaslr", elf.display());
@@ -139,7 +134,7 @@ fn stock_guests() -> Vec<Test> {
             tests.extend(in_one_guest(
                 &format!("{name}::kaslr"),
                 &random,
-                &[EVERYWHERE, PER_KERNEL, LAST],
+                &[EVERYWHERE, PER_KERNEL, profiled, LAST],
             ));
         }
     }
@@ -161,6 +156,7 @@ fn main() -> ExitCode {
             refusals::tests,
             no_vpmu::tests,
             losses::tests,
+            profiler::tests,
             stock_guests,
         ];
         parts.into_iter().flat_map(|tests| tests()).collect()

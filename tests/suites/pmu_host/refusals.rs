@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use nix::sys::signal::Signal;
 use tallyvm_tests::host::{self, Sysctl, assert_refused};
+use tallyvm_tests::profile::{Stacks, Watcher};
 use tallyvm_tests::{Needs, Test, Vm};
 use tempfile::TempDir;
 
@@ -20,6 +21,11 @@ pub(crate) fn tests() -> Vec<Test> {
             "user::sees_only_its_own_vms",
             Needs::Lab,
             sees_only_its_own_vms,
+        ),
+        Test::new(
+            "user::needs_root_to_be_profiled",
+            Needs::Lab,
+            needs_root_to_be_profiled,
         ),
         Test::new(
             "ending::signals_leave_nothing",
@@ -106,6 +112,33 @@ fn sees_only_its_own_vms() {
         0
     );
     assert_eq!(vm.ps()["state"], "running");
+}
+
+fn needs_root_to_be_profiled() {
+    let nobody = Nobody::new();
+    let _strict = Sysctl::set("perf_event_paranoid", 3);
+    let run =
+        nobody.tallyvm("run --kernel bare --append busy --name theirs --timeout 5m >/dev/null");
+    let mut vm = host::shell(&run).spawn().unwrap();
+    host::wait_for("the VM to start", || host::ps("theirs").is_some());
+    for words in ["record theirs -o /dev/null", "stat theirs", "top"] {
+        let (status, text) = host::try_sh(&nobody.tallyvm(words));
+        assert!(
+            status == 1 && text.contains("perf_event_paranoid=1"),
+            "{text}"
+        );
+    }
+
+    let mut recorder = Watcher::record("theirs");
+    host::wait_for("samples", || {
+        Stacks::read(&recorder.file())
+            .with(";guest-kernel;bare;")
+            .total()
+            > 0
+    });
+    host::sh("tallyvm stop theirs");
+    vm.wait().unwrap();
+    assert_eq!(recorder.wait().0, Some(0));
 }
 
 fn signals_leave_nothing() {

@@ -1,0 +1,166 @@
+//! Runs tallyvm's profiler, and reads what it writes.
+
+use std::io::{BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStderr, Stdio};
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::host;
+
+/// The fewest samples that a share is taken of.
+const ENOUGH: u64 = 100;
+
+/// A `tallyvm record` or `tallyvm stat` in the background. It is killed when dropped.
+pub struct Watcher {
+    process: Child,
+    stderr: BufReader<ChildStderr>,
+    said: String,
+    scratch: TempDir,
+}
+
+impl Watcher {
+    /// Starts `tallyvm record` with these words, and returns once it samples.
+    pub fn record(words: &str) -> Self {
+        Self::start(&format!("record {words} -o recording"))
+    }
+
+    /// Starts `tallyvm` with these words, and returns once it has attached.
+    pub fn start(words: &str) -> Self {
+        let scratch = tempfile::tempdir().unwrap();
+        let mut process = host::shell(&format!("exec tallyvm {words} > stdout"))
+            .current_dir(&scratch)
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut stderr = BufReader::new(process.stderr.take().unwrap());
+        let mut said = String::new();
+        while !said.contains("until Ctrl-C") {
+            assert_ne!(stderr.read_line(&mut said).unwrap(), 0, "{words}\n{said}");
+        }
+        Self {
+            process,
+            stderr,
+            said,
+            scratch,
+        }
+    }
+
+    /// Where [`record`](Self::record) writes.
+    pub fn file(&self) -> PathBuf {
+        self.scratch.path().join("recording")
+    }
+
+    /// Sends it a signal.
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.process.id() as i32), signal).unwrap();
+    }
+
+    /// Waits for its end, and gives its exit status and its messages.
+    pub fn wait(&mut self) -> (Option<i32>, &str) {
+        self.stderr.read_to_string(&mut self.said).unwrap();
+        (self.process.wait().unwrap().code(), &self.said)
+    }
+
+    fn interrupt(&mut self) {
+        self.signal(Signal::SIGINT);
+        let (status, said) = self.wait();
+        assert_eq!(status, Some(0), "{said}");
+    }
+
+    /// Waits until its recording has enough samples of some kind to tell their shares.
+    pub fn wait_for(&self, kind: impl Fn(&Stacks) -> Stacks) {
+        host::wait_for("samples", || {
+            std::thread::sleep(Duration::from_millis(500));
+            kind(&Stacks::read(&self.file())).total() >= 2 * ENOUGH
+        });
+    }
+
+    /// Ends a recorder as Ctrl-C does.
+    pub fn stacks(&mut self) -> Stacks {
+        self.interrupt();
+        Stacks::read(&self.file())
+    }
+
+    /// Ends `stat --json` as Ctrl-C does.
+    pub fn json(&mut self) -> Value {
+        self.interrupt();
+        serde_json::from_slice(&std::fs::read(self.scratch.path().join("stdout")).unwrap()).unwrap()
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+/// Folded stacks, each with a `;` at both ends, and their samples.
+#[derive(Clone)]
+pub struct Stacks(Vec<(String, u64)>);
+
+impl Stacks {
+    /// Has `tallyvm report` fold a recording.
+    pub fn read(file: &Path) -> Self {
+        let folded = host::sh(&format!(
+            "tallyvm report '{}' --format folded 2>/dev/null",
+            file.display()
+        ));
+        let line = |line: &str| {
+            let (stack, samples) = line.rsplit_once(' ').expect(line);
+            (format!(";{stack};"), samples.parse().expect(line))
+        };
+        let mut stacks: Vec<(String, u64)> = folded.lines().map(line).collect();
+        stacks.sort_by_key(|(_, samples)| std::cmp::Reverse(*samples));
+        Self(stacks)
+    }
+
+    /// Those for which `test` holds.
+    pub fn such_that(&self, test: impl Fn(&str) -> bool) -> Self {
+        Self(
+            self.0
+                .iter()
+                .filter(|(stack, _)| test(stack))
+                .cloned()
+                .collect(),
+        )
+    }
+
+    /// Those that contain `text`.
+    pub fn with(&self, text: &str) -> Self {
+        self.such_that(|stack| stack.contains(text))
+    }
+
+    /// Their samples.
+    pub fn total(&self) -> u64 {
+        self.0.iter().map(|(_, samples)| samples).sum()
+    }
+
+    /// The percentage of the samples that are in `part`. There must be enough to tell.
+    #[track_caller]
+    pub fn percent(&self, part: &Self) -> f64 {
+        assert!(self.total() >= ENOUGH, "too few samples:\n{self:?}");
+        100.0 * part.total() as f64 / self.total() as f64
+    }
+
+    /// Asserts that at least `percent` of the samples contain `text`.
+    #[track_caller]
+    pub fn assert_most_have(&self, text: &str, percent: f64) {
+        let share = self.percent(&self.with(text));
+        println!("{share:.1}% of {} samples have {text}", self.total());
+        let others = self.such_that(|stack| !stack.contains(text));
+        assert!(share >= percent, "the others are:\n{others:?}");
+    }
+}
+
+impl std::fmt::Debug for Stacks {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut hottest = self.0.iter().take(8);
+        hottest.try_for_each(|(stack, samples)| writeln!(f, "{samples} {stack}"))
+    }
+}
