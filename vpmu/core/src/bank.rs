@@ -1,6 +1,6 @@
 //! The virtual counters: each is a stored value plus the progress of its event's stream.
 
-use crate::event::{Architectural, Event, EventKind, Rings};
+use crate::event::{Event, Rings};
 use crate::layout::{CounterId, Layout};
 use crate::mux::Multiplexer;
 
@@ -131,14 +131,14 @@ impl Bank {
     }
 
     pub(crate) fn counts_instructions(&self) -> bool {
-        self.events().any(is_instructions)
+        self.events().any(Event::is_instructions)
     }
 
     /// Counts an instruction that the hardware did not see.
     pub(crate) fn retire(&mut self, mux: &Multiplexer, ring: Rings) {
         // Without a meter the count is missing, and a few stray credits would hide that.
         let counts = |Program { event, .. }| {
-            is_instructions(event) && event.rings.contains(ring) && mux.is_metered(event)
+            event.is_instructions() && event.rings.contains(ring) && mux.is_metered(event)
         };
         for counter in &mut self.counters {
             if counter.program.is_some_and(counts) {
@@ -159,8 +159,4 @@ impl Bank {
             .map(|counter| COUNTER_MASK - counter.value + 1)
             .min()
     }
-}
-
-fn is_instructions(event: Event) -> bool {
-    event.kind == EventKind::Architectural(Architectural::Instructions)
 }

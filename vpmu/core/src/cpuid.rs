@@ -4,6 +4,7 @@ use crate::bank::COUNTER_WIDTH;
 use crate::event::Vendor;
 use crate::layout::Layout;
 use crate::model::intel;
+use crate::paravirt;
 
 const VENDOR: u32 = 0;
 const FEATURES: u32 = 1;
@@ -13,6 +14,8 @@ const INTEL_PT: u32 = 0x14;
 const INTEL_ARCH_LBR: u32 = 0x1c;
 const INTEL_PERFMON_EXTENDED: u32 = 0x23;
 const KVM_FEATURES: u32 = 0x4000_0001;
+/// The first range of hypervisor leaves after KVM's.
+const PARAVIRT: u32 = 0x4000_0100;
 const EXTENDED_VENDOR: u32 = 0x8000_0000;
 const EXTENDED_FEATURES: u32 = 0x8000_0001;
 const AMD_IBS: u32 = 0x8000_001b;
@@ -146,6 +149,18 @@ impl Cpuid {
                 perfmon.ebx = general;
             }
         }
+    }
+
+    /// Describes a paravirtual PMU with so many counters, and no other PMU.
+    pub fn advertise_paravirt(&mut self, counters: u8) {
+        self.hide_pmu();
+        let signature = self.leaf(PARAVIRT);
+        signature.eax = PARAVIRT + 1;
+        [signature.ebx, signature.ecx, signature.edx] =
+            paravirt::abi::SIGNATURE.map(u32::from_le_bytes);
+        let features = self.leaf(PARAVIRT + 1);
+        features.eax = paravirt::DOORBELL;
+        features.ebx = counters.into();
     }
 
     /// Changes the vendor, family and model. The features stay the host's.

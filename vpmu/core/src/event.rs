@@ -61,6 +61,10 @@ impl fmt::Display for Architectural {
 pub enum EventKind {
     /// Can be counted on either vendor's hardware.
     Architectural(Architectural),
+    /// One of Linux's other generic events, by its number. The host's kernel says what it means.
+    Generic(u8),
+    /// One of Linux's cache events, likewise: the cache, operation and result, a byte each.
+    Cache(u32),
     /// Has a meaning only on its own vendor's hardware.
     Raw {
         /// Whose encoding this is.
@@ -68,6 +72,52 @@ pub enum EventKind {
         /// The event, unit mask, edge, invert and counter mask of the select register.
         config: u64,
     },
+}
+
+const GENERIC: [(u8, &str); 4] = [
+    (2, "cache-references"),
+    (3, "cache-misses"),
+    (7, "stalled-cycles-frontend"),
+    (8, "stalled-cycles-backend"),
+];
+const CACHES: [&str; 7] = [
+    "L1-dcache",
+    "L1-icache",
+    "LLC",
+    "dTLB",
+    "iTLB",
+    "branch",
+    "node",
+];
+/// By operation and result.
+const ACCESSES: [[&str; 2]; 3] = [
+    ["loads", "load-misses"],
+    ["stores", "store-misses"],
+    ["prefetches", "prefetch-misses"],
+];
+
+fn generic_name(number: u8) -> Option<&'static str> {
+    let known = GENERIC.iter().find(|(known, _)| *known == number);
+    known.map(|(_, name)| *name)
+}
+
+fn cache_name(config: u32) -> Option<(&'static str, &'static str)> {
+    let [cache, operation, result, 0] = config.to_le_bytes().map(usize::from) else {
+        return None;
+    };
+    Some((CACHES.get(cache)?, ACCESSES.get(operation)?.get(result)?))
+}
+
+impl EventKind {
+    pub(crate) fn generic(number: u64) -> Option<Self> {
+        let number = number.try_into().ok()?;
+        generic_name(number).map(|_| Self::Generic(number))
+    }
+
+    pub(crate) fn cache(config: u64) -> Option<Self> {
+        let config = config.try_into().ok()?;
+        cache_name(config).map(|_| Self::Cache(config))
+    }
 }
 
 bitflags::bitflags! {
@@ -97,10 +147,21 @@ pub struct Event {
     pub rings: Rings,
 }
 
+impl Event {
+    pub(crate) fn is_instructions(self) -> bool {
+        self.kind == EventKind::Architectural(Architectural::Instructions)
+    }
+}
+
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.kind {
             EventKind::Architectural(event) => write!(f, "{event}")?,
+            EventKind::Generic(number) => f.write_str(generic_name(number).unwrap_or("?"))?,
+            EventKind::Cache(config) => {
+                let (cache, access) = cache_name(config).unwrap_or(("?", "?"));
+                write!(f, "{cache}-{access}")?;
+            }
             EventKind::Raw { config, .. } => write!(f, "r{config:x}")?,
         }
         f.write_str(match self.rings {

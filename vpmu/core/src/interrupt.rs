@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::loss::{LossKind, Losses};
+
 /// The most overflow interrupts that one vCPU gets, averaged over time.
 pub const MAX_INTERRUPTS_PER_SECOND: u32 = 20_000;
 
@@ -34,13 +36,8 @@ pub enum Delivery {
 
 pub(crate) enum Verdict {
     Raise,
-    /// The handler of the last interrupt is still at work, and may deal with this overflow too.
-    InService {
-        until: Instant,
-    },
-    Capped {
-        until: Instant,
-    },
+    /// Until when, if an interrupt is wanted.
+    Wait(Option<Instant>),
 }
 
 /// Keeps one interrupt in service at a time, and the rate under its cap.
@@ -49,6 +46,8 @@ pub(crate) enum Verdict {
 /// that, so we wait instead for the write with which the handler restarts the PMU.
 #[derive(Default)]
 pub(crate) struct Pacer {
+    /// What getting an interrupt to the guest is taken to cost, in multiples of its handler.
+    delivery: u32,
     in_service_since: Option<Instant>,
     /// The time by which all interrupts so far are paid for.
     paid_up: Option<Instant>,
@@ -56,21 +55,43 @@ pub(crate) struct Pacer {
     serviced_at: Option<Instant>,
     /// How long the last two handlers took.
     handlers: [Duration; 2],
+    /// Whether the pending interrupt has been reported as held back.
+    is_capped: bool,
 }
 
 impl Pacer {
-    pub(crate) fn verdict(&mut self, now: Instant) -> Verdict {
+    /// For handlers that make only one exit. Delivery then takes most of the time, and would pass
+    /// for the guest's own work.
+    pub(crate) fn for_quick_handlers() -> Self {
+        Self {
+            delivery: 3,
+            ..Self::default()
+        }
+    }
+    pub(crate) fn verdict(
+        &mut self,
+        is_wanted: bool,
+        now: Instant,
+        losses: &mut Losses,
+    ) -> Verdict {
+        let was_capped = std::mem::take(&mut self.is_capped);
+        if !is_wanted {
+            return Verdict::Wait(None);
+        }
+        // The handler of the last interrupt may deal with this overflow too.
         let service_ends = self.in_service_since.map(|since| since + SERVICE_LIMIT);
         if let Some(until) = service_ends.filter(|&until| until > now) {
-            return Verdict::InService { until };
+            return Verdict::Wait(Some(until));
         }
         self.charge_for_storm(now);
-        match self.paid_up.filter(|&paid_up| paid_up > now + BURST) {
-            Some(paid_up) => Verdict::Capped {
-                until: paid_up - BURST,
-            },
-            None => Verdict::Raise,
+        let Some(paid_up) = self.paid_up.filter(|&paid_up| paid_up > now + BURST) else {
+            return Verdict::Raise;
+        };
+        self.is_capped = true;
+        if !was_capped {
+            losses.note(LossKind::RateCapped, None);
         }
+        Verdict::Wait(Some(paid_up - BURST))
     }
 
     /// Masked interrupts are charged too: they cost the host as much.
@@ -93,6 +114,7 @@ impl Pacer {
         // The shorter of two, since the host may have preempted one.
         let handler = self
             .handlers
+            .map(|handler| handler * (1 + self.delivery))
             .into_iter()
             .fold(LONGEST_HANDLER, Duration::min);
         if let (Some(serviced_at), Some(paid_up)) = (self.serviced_at.take(), &mut self.paid_up)

@@ -4,6 +4,8 @@
 //! traps the registers in [`Layout::msr_ranges`], passes each access on, and
 //! calls [`Vpmu::before_entry`] before it runs the guest again. Counts come
 //! from a [`Source`], and interrupts leave through an [`InterruptSink`].
+//!
+//! [`paravirt`] is the same for a guest that has tallyvm's own driver.
 
 mod bank;
 mod cpuid;
@@ -14,6 +16,7 @@ mod layout;
 mod loss;
 mod model;
 mod mux;
+pub mod paravirt;
 mod source;
 mod vpmu;
 

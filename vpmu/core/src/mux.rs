@@ -42,6 +42,8 @@ struct Stream {
     active: bool,
     idle_sweeps: u8,
     total: u64,
+    /// Its growth between the last two readings, if it had a meter all the while.
+    measured: Option<u64>,
     estimator: Estimator,
 }
 
@@ -114,6 +116,16 @@ impl Multiplexer {
         self.stream(event).is_some_and(Stream::is_metered)
     }
 
+    /// What the last [`Self::read_active`] added to the total, if all of it was measured.
+    pub(crate) fn measured(&self, event: Event) -> Option<u64> {
+        self.stream(event)?.measured
+    }
+
+    /// Whether the source has the event at all, though it may have no counter for it now.
+    pub(crate) fn can_count(&mut self, event: Event) -> bool {
+        self.is_metered(event) || self.source.open(event).err() != Some(Refusal::Unsupported)
+    }
+
     /// Brings the totals of the active streams up to date.
     pub(crate) fn read_active(&mut self) {
         let elapsed = self.contended_since.as_mut().map(|since| {
@@ -122,6 +134,7 @@ impl Multiplexer {
         });
         for stream in self.streams.iter_mut().filter(|stream| stream.active) {
             let growth = stream.read(&mut self.losses);
+            stream.measured = growth.filter(|_| stream.is_metered());
             let Some(elapsed) = elapsed else { continue };
             match growth {
                 Some(events) => stream.estimator.observe(events, elapsed),
@@ -169,6 +182,7 @@ impl Multiplexer {
             active: true,
             idle_sweeps: 0,
             total: 0,
+            measured: None,
             estimator: Estimator::default(),
         });
     }

@@ -6,7 +6,7 @@ use crate::bank::Bank;
 use crate::event::Rings;
 use crate::interrupt::{InterruptSink, Pacer, Verdict};
 use crate::layout::Layout;
-use crate::loss::{Loss, LossKind};
+use crate::loss::Loss;
 use crate::model::{self, Fault, Model};
 use crate::mux::Multiplexer;
 use crate::source::Source;
@@ -19,8 +19,6 @@ pub struct Vpmu {
     pacer: Pacer,
     /// Whether a write since the last entry left the PMU running, as a handler's last one does.
     restarted: bool,
-    /// Whether the pending interrupt has been reported as held back.
-    capped: bool,
 }
 
 impl Vpmu {
@@ -32,7 +30,6 @@ impl Vpmu {
             mux: Multiplexer::new(source),
             pacer: Pacer::default(),
             restarted: false,
-            capped: false,
         }
     }
 
@@ -111,19 +108,11 @@ impl Vpmu {
         now: Instant,
         sink: &mut S,
     ) -> Result<Option<Instant>, S::Error> {
-        let was_capped = std::mem::take(&mut self.capped);
-        if !self.bank.wants_interrupt() {
-            return Ok(None);
-        }
-        match self.pacer.verdict(now) {
-            Verdict::InService { until } => Ok(Some(until)),
-            Verdict::Capped { until } => {
-                self.capped = true;
-                if !was_capped {
-                    self.mux.losses.note(LossKind::RateCapped, None);
-                }
-                Ok(Some(until))
-            }
+        match self
+            .pacer
+            .verdict(self.bank.wants_interrupt(), now, &mut self.mux.losses)
+        {
+            Verdict::Wait(until) => Ok(until),
             Verdict::Raise => {
                 self.bank.advance(&mut self.mux);
                 self.bank.mark_signalled();

@@ -29,7 +29,7 @@ pub(crate) const MSR_RANGES: &[RangeInclusive<u32>] = &[
 ];
 
 /// The events that every AMD family encodes alike and that Intel has too.
-const EVENTS: [(Architectural, u64); 4] = [
+pub(super) const EVENTS: [(Architectural, u64); 4] = [
     (Architectural::Cycles, 0x76),
     (Architectural::Instructions, 0xc0),
     (Architectural::Branches, 0xc2),

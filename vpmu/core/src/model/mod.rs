@@ -5,7 +5,7 @@ pub(crate) mod intel;
 mod select;
 
 use crate::bank::{Bank, Program};
-use crate::event::Vendor;
+use crate::event::{EventKind, Vendor};
 use crate::layout::{CounterId, Layout};
 
 /// The access raises #GP in the guest, and changes nothing.
@@ -35,6 +35,18 @@ pub(crate) fn new(layout: Layout) -> Box<dyn Model> {
         Vendor::Intel => Box::new(intel::Intel::new(layout)),
         Vendor::Amd => Box::new(amd::Amd::new(layout)),
     }
+}
+
+/// The event that perf means by this raw configuration.
+pub(crate) fn raw_event(vendor: Vendor, config: u64) -> Option<EventKind> {
+    let known: &[_] = match vendor {
+        Vendor::Intel => &intel::EVENTS,
+        Vendor::Amd => &amd::EVENTS,
+    };
+    let select = select::EventSelect(config);
+    select
+        .is_raw_event(vendor)
+        .then(|| select.kind(vendor, known))
 }
 
 /// The place of `msr` among the `count` registers from `base` on.

@@ -31,6 +31,23 @@ impl EventSelect {
     pub(super) const AMD_VALID: u64 =
         Self::COMMON | Self::EVENT_HIGH | Self::GUEST_ONLY | Self::HOST_ONLY;
 
+    /// Whether it has no bits but the vendor's event, and those that perf ignores in a raw one.
+    pub(super) fn is_raw_event(self, vendor: Vendor) -> bool {
+        let valid = match vendor {
+            Vendor::Intel => Self::COMMON,
+            Vendor::Amd => Self::COMMON | Self::EVENT_HIGH,
+        };
+        self.0 & !valid == 0
+    }
+
+    pub(super) fn kind(self, vendor: Vendor, known: &[(Architectural, u64)]) -> EventKind {
+        let config = self.0 & (Self::CONFIG | Self::EVENT_HIGH);
+        match known.iter().find(|&&(_, encoding)| encoding == config) {
+            Some(&(event, _)) => EventKind::Architectural(event),
+            None => EventKind::Raw { vendor, config },
+        }
+    }
+
     /// `known` gives the vendor's encodings of architectural events.
     pub(super) fn program(self, vendor: Vendor, known: &[(Architectural, u64)]) -> Option<Program> {
         let has = |bit| self.0 & bit != 0;
@@ -43,11 +60,7 @@ impl EventSelect {
             return None;
         }
 
-        let config = self.0 & (Self::CONFIG | Self::EVENT_HIGH);
-        let kind = match known.iter().find(|&&(_, encoding)| encoding == config) {
-            Some(&(event, _)) => EventKind::Architectural(event),
-            None => EventKind::Raw { vendor, config },
-        };
+        let kind = self.kind(vendor, known);
         Some(Program {
             event: Event { kind, rings },
             interrupts: has(Self::INTERRUPT),

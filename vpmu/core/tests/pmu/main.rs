@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod interrupts;
+mod paravirt;
 mod random;
 mod registers;
 mod rig;

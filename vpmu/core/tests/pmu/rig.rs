@@ -18,14 +18,15 @@ pub(crate) const ENABLE: u64 = 1 << 22;
 pub(crate) const INSTRUCTIONS: u64 = 0xc0 | USER | ENABLE;
 pub(crate) const RANGE: u64 = 1 << 48;
 pub(crate) const VENDORS: [Vendor; 2] = [Vendor::Intel, Vendor::Amd];
+pub(crate) const STEP: Duration = Duration::from_micros(1);
 pub(crate) const COUNTERS: u8 = 6;
 
 /// The guest runs in user mode, and this often per microsecond each event happens.
 pub(crate) fn rate(kind: EventKind) -> u64 {
     match kind {
         EventKind::Architectural(Architectural::Instructions) => 1000,
-        EventKind::Architectural(_) => 300,
         EventKind::Raw { config, .. } => config & 0xff,
+        _ => 300,
     }
 }
 
@@ -45,6 +46,12 @@ pub(crate) struct Host {
 }
 
 impl Host {
+    pub(crate) fn new(free_counters: usize) -> Rc<RefCell<Self>> {
+        Rc::new(RefCell::new(Self {
+            free_counters,
+            ..Self::default()
+        }))
+    }
     fn live(&self) -> impl Iterator<Item = Rc<RefCell<Physical>>> {
         let open = self.counters.iter().filter_map(Weak::upgrade);
         open.filter(|counter| counter.borrow().reading.health != Health::Stolen)
@@ -52,6 +59,18 @@ impl Host {
 
     pub(crate) fn in_use(&self) -> usize {
         self.live().count()
+    }
+
+    /// Lets the guest run for a microsecond, and says whether an alarm has gone off.
+    pub(crate) fn step(&mut self) -> bool {
+        self.run_time += STEP;
+        self.live().fold(false, |has_fired, counter| {
+            let mut counter = counter.borrow_mut();
+            if counter.event.rings.contains(Rings::USER) {
+                counter.reading.count += rate(counter.event.kind);
+            }
+            has_fired || counter.reading.count >= counter.alarm
+        })
     }
 
     pub(crate) fn afflict(&self, health: Health) {
@@ -68,10 +87,11 @@ fn is_countable(kind: EventKind) -> bool {
             [Cycles, Instructions, Branches, BranchMisses].contains(&event)
         }
         EventKind::Raw { vendor, .. } => vendor == Vendor::Amd,
+        EventKind::Generic(_) | EventKind::Cache(_) => false,
     }
 }
 
-struct FakeSource(Rc<RefCell<Host>>);
+pub(crate) struct FakeSource(pub(crate) Rc<RefCell<Host>>);
 
 impl Source for FakeSource {
     fn open(&mut self, event: Event) -> Result<Box<dyn Meter>, Refusal> {
@@ -146,10 +166,7 @@ pub(crate) struct Rig {
 
 impl Rig {
     pub(crate) fn new(vendor: Vendor, free_counters: usize) -> Self {
-        let host = Rc::new(RefCell::new(Host {
-            free_counters,
-            ..Host::default()
-        }));
+        let host = Host::new(free_counters);
         let source = FakeSource(host.clone());
         let layout = Layout::new(vendor, COUNTERS, is_countable);
         Self {
@@ -219,19 +236,10 @@ impl Rig {
 
     /// Runs the guest. It exits only when an alarm or the vPMU's deadline says so.
     pub(crate) fn run(&mut self, microseconds: u64) {
-        const STEP: Duration = Duration::from_micros(1);
         for _ in 0..microseconds {
             self.now += STEP;
-            self.host.borrow_mut().run_time += STEP;
-            let mut exits = self.deadline.is_some_and(|deadline| deadline <= self.now);
-            for counter in self.host.borrow().live() {
-                let mut counter = counter.borrow_mut();
-                if counter.event.rings.contains(Rings::USER) {
-                    counter.reading.count += rate(counter.event.kind);
-                }
-                exits |= counter.reading.count >= counter.alarm;
-            }
-            if exits {
+            let has_fired = self.host.borrow_mut().step();
+            if has_fired || self.deadline.is_some_and(|deadline| deadline <= self.now) {
                 self.vpmu.poll();
                 self.enter();
             }

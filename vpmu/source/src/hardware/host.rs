@@ -97,6 +97,14 @@ impl HostPmu {
     pub(super) fn encode(&self, kind: EventKind) -> Option<Encoding> {
         match kind {
             EventKind::Architectural(event) => self.events.contains(&event).then(|| generic(event)),
+            EventKind::Generic(number) => Some(Encoding {
+                kind: perf::PERF_TYPE_HARDWARE,
+                config: number.into(),
+            }),
+            EventKind::Cache(config) => Some(Encoding {
+                kind: perf::PERF_TYPE_HW_CACHE,
+                config: config.into(),
+            }),
             EventKind::Raw { vendor, config } => {
                 (self.vendor == Some(vendor)).then_some(Encoding {
                     kind: perf::PERF_TYPE_RAW,

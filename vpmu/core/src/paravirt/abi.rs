@@ -1,0 +1,215 @@
+//! The page and its commands, as `guest-kmod/paravirt.h` has them. All is little-endian.
+
+use std::mem::offset_of;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::MAX_COUNTERS;
+use crate::event::{Architectural, Event, EventKind, Rings, Vendor};
+use crate::model::{self, Fault};
+
+pub(crate) const SIGNATURE: [[u8; 4]; 3] = [*b"tall", *b"yvm ", *b"vPMU"];
+
+pub(super) const PAGE_SIZE: u64 = 4096;
+pub(super) const INTERRUPTED: u64 = 0;
+pub(super) const READINGS: u64 = 8;
+pub(super) const COMMANDS: u64 = 1024;
+pub(super) const COMMANDS_SIZE: usize = (PAGE_SIZE - COMMANDS) as usize;
+
+const RESUME: u64 = 1;
+const ALIGNMENT: usize = 8;
+
+const PROBE: u16 = 1;
+const START: u16 = 2;
+const STOP: u16 = 3;
+
+const TYPE_HARDWARE: u32 = 0;
+const TYPE_CACHE: u32 = 3;
+const TYPE_RAW: u32 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Refusal {
+    Unknown = 1,
+    Invalid = 2,
+    Unsupported = 3,
+}
+
+#[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Head {
+    size: u16,
+    kind: u16,
+    status: u32,
+}
+
+#[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(super) struct EventName {
+    kind: u32,
+    rings: u32,
+    config: u64,
+}
+
+#[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(super) struct Start {
+    pub(super) event: EventName,
+    pub(super) period: u64,
+    pub(super) counter: u32,
+    pub(super) peers: u32,
+}
+
+#[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(super) struct Stop {
+    pub(super) counters: u32,
+    pub(super) reserved: u32,
+}
+
+#[derive(Clone, Copy, Default, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Reading {
+    pub(super) count: u64,
+    pub(super) counted_ns: u64,
+    pub(super) missed_ns: u64,
+}
+
+const _: () =
+    assert!(READINGS as usize + MAX_COUNTERS as usize * size_of::<Reading>() <= COMMANDS as usize);
+
+pub(super) enum Command {
+    Probe(EventName),
+    Start(Start),
+    Stop(Stop),
+}
+
+/// The value that the guest writes to the doorbell.
+pub(super) struct Doorbell {
+    pub(super) page: u64,
+    pub(super) length: usize,
+    pub(super) resumes: bool,
+}
+
+impl Doorbell {
+    pub(super) fn decode(value: u64) -> Result<Self, Fault> {
+        let length = ((value % PAGE_SIZE) & !RESUME) as usize;
+        if !length.is_multiple_of(ALIGNMENT) || length > COMMANDS_SIZE {
+            return Err(Fault);
+        }
+        Ok(Self {
+            page: value - value % PAGE_SIZE,
+            resumes: value & RESUME != 0,
+            length,
+        })
+    }
+}
+
+/// Our own copy of a page's commands, whose sizes have been found to add up.
+pub(super) struct Batch<'a>(&'a mut [u8]);
+
+impl<'a> Batch<'a> {
+    pub(super) fn new(bytes: &'a mut [u8]) -> Result<Self, Fault> {
+        let mut rest = &*bytes;
+        while !rest.is_empty() {
+            rest = &rest[first_size(rest).ok_or(Fault)?..];
+        }
+        Ok(Self(bytes))
+    }
+
+    /// Has each command carried out in turn, and fills in its status.
+    pub(super) fn answer(mut self, mut obey: impl FnMut(Command) -> Result<(), Refusal>) {
+        while let Some(bytes) = first_size(self.0).and_then(|size| self.0.split_off_mut(..size)) {
+            let outcome = parse(bytes).and_then(&mut obey);
+            let status = outcome.map_or_else(|refusal| refusal as u32, |()| 0);
+            bytes[offset_of!(Head, status)..size_of::<Head>()]
+                .copy_from_slice(&status.to_le_bytes());
+        }
+    }
+}
+
+fn first_size(commands: &[u8]) -> Option<usize> {
+    let size = usize::from(Head::read_from_prefix(commands).ok()?.0.size);
+    let fits = (size_of::<Head>()..=commands.len()).contains(&size);
+    (fits && size.is_multiple_of(ALIGNMENT)).then_some(size)
+}
+
+/// Bytes past the fields that we know are a later version's.
+fn parse(bytes: &[u8]) -> Result<Command, Refusal> {
+    fn prefix<T: FromBytes>(bytes: &[u8]) -> Result<(T, &[u8]), Refusal> {
+        T::read_from_prefix(bytes).map_err(|_| Refusal::Invalid)
+    }
+    let (head, body) = prefix::<Head>(bytes)?;
+    Ok(match head.kind {
+        PROBE => Command::Probe(prefix(body)?.0),
+        START => Command::Start(prefix(body)?.0),
+        STOP => Command::Stop(prefix(body)?.0),
+        _ => return Err(Refusal::Unknown),
+    })
+}
+
+impl EventName {
+    /// Raw events are `vendor`'s.
+    pub(super) fn decode(self, vendor: Vendor) -> Result<Event, Refusal> {
+        let rings = u8::try_from(self.rings).ok().and_then(Rings::from_bits);
+        let rings = rings
+            .filter(|rings| !rings.is_empty())
+            .ok_or(Refusal::Invalid)?;
+        let kind = match self.kind {
+            TYPE_HARDWARE => hardware_event(self.config),
+            TYPE_CACHE => EventKind::cache(self.config),
+            TYPE_RAW => model::raw_event(vendor, self.config),
+            _ => return Err(Refusal::Invalid),
+        };
+        let kind = kind.ok_or(Refusal::Unsupported)?;
+        Ok(Event { kind, rings })
+    }
+}
+
+/// By Linux's numbers for them.
+fn hardware_event(number: u64) -> Option<EventKind> {
+    Some(EventKind::Architectural(match number {
+        0 => Architectural::Cycles,
+        1 => Architectural::Instructions,
+        4 => Architectural::Branches,
+        5 => Architectural::BranchMisses,
+        6 => Architectural::BusCycles,
+        9 => Architectural::RefCycles,
+        _ => return EventKind::generic(number),
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use vpmu_headers::{Header, layout};
+
+    use super::*;
+
+    #[test]
+    fn the_guests_header_agrees() {
+        let mut header = Header::new("guest-kmod/paravirt.h");
+        layout!(header, Head = "vpmu_pv_head": size, kind, status);
+        layout!(header, EventName = "vpmu_pv_event": rings, config);
+        layout!(header, Reading = "vpmu_pv_reading": count, counted_ns, missed_ns);
+        layout!(header, Start = "vpmu_pv_start" after Head: event, period, counter, peers);
+        layout!(header, Stop = "vpmu_pv_stop" after Head: counters, reserved);
+        for (name, value) in [
+            ("sizeof(struct vpmu_pv_page)", PAGE_SIZE),
+            ("offsetof(struct vpmu_pv_page, interrupted)", INTERRUPTED),
+            ("offsetof(struct vpmu_pv_page, readings)", READINGS),
+            ("offsetof(struct vpmu_pv_page, commands)", COMMANDS),
+            ("VPMU_PV_COUNTERS", MAX_COUNTERS.into()),
+            ("VPMU_PV_RESUME", RESUME),
+            ("VPMU_PV_PROBE", PROBE.into()),
+            ("VPMU_PV_START", START.into()),
+            ("VPMU_PV_STOP", STOP.into()),
+            ("VPMU_PV_UNKNOWN", Refusal::Unknown as u64),
+            ("VPMU_PV_INVALID", Refusal::Invalid as u64),
+            ("VPMU_PV_UNSUPPORTED", Refusal::Unsupported as u64),
+            ("VPMU_PV_KERNEL", Rings::KERNEL.bits().into()),
+            ("VPMU_PV_USER", Rings::USER.bits().into()),
+        ] {
+            header.expect(name, value);
+        }
+        header.check();
+    }
+}

@@ -1,0 +1,186 @@
+//! The paravirtual PMU: batches of commands in a page of the guest's, and a doorbell.
+//!
+//! A VMM makes one [`Paravirt`] per vCPU, traps writes to [`DOORBELL`], and otherwise drives it as
+//! it would a [`Vpmu`](crate::Vpmu). Its interrupt must be an NMI. `docs/paravirt.md` has the ABI.
+
+pub(crate) mod abi;
+mod counters;
+
+use std::time::Instant;
+
+use zerocopy::IntoBytes;
+
+use crate::event::{Event, Rings, Vendor};
+use crate::interrupt::{InterruptSink, Pacer, Verdict};
+use crate::loss::Loss;
+use crate::model::Fault;
+use crate::mux::Multiplexer;
+use crate::source::Source;
+use abi::{Batch, Command, Doorbell, Refusal};
+use counters::{Counters, Program};
+
+/// The MSR that the guest writes.
+pub const DOORBELL: u32 = 0x5456_4d00;
+/// The most counters that a vCPU can have.
+pub const MAX_COUNTERS: u8 = 16;
+
+/// The guest's RAM, by physical address. An access that is not wholly within it is a fault.
+pub trait GuestRam {
+    /// Copies from it.
+    fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Fault>;
+
+    /// Copies to it.
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Fault>;
+}
+
+/// One vCPU's PMU. Every method is for that vCPU's thread, between two runs of the guest.
+pub struct Paravirt<R> {
+    ram: R,
+    vendor: Vendor,
+    /// The page of the last doorbell.
+    page: u64,
+    /// Commands are read once, since another vCPU can change the page at any time.
+    commands: Box<[u8; abi::COMMANDS_SIZE]>,
+    counters: Counters,
+    mux: Multiplexer,
+    pacer: Pacer,
+}
+
+impl<R: GuestRam> Paravirt<R> {
+    /// A PMU with 1 to [`MAX_COUNTERS`] counters, whose raw events are `vendor`'s.
+    pub fn new(counters: u8, vendor: Vendor, source: Box<dyn Source>, ram: R) -> Self {
+        Self {
+            page: 0,
+            commands: Box::new([0; _]),
+            counters: Counters::new(counters),
+            mux: Multiplexer::new(source),
+            pacer: Pacer::for_quick_handlers(),
+            vendor,
+            ram,
+        }
+    }
+
+    /// The guest's write to [`DOORBELL`].
+    pub fn ring(&mut self, value: u64, now: Instant) -> Result<(), Fault> {
+        let Doorbell {
+            page,
+            length,
+            resumes,
+        } = Doorbell::decode(value)?;
+        // An empty batch must name a real page too.
+        self.ram.read(page, &mut [0])?;
+        let commands = &mut self.commands[..length];
+        self.ram.read(page + abi::COMMANDS, commands)?;
+        let batch = Batch::new(commands)?;
+
+        self.counters.advance(&mut self.mux, now);
+        batch.answer(|command| obey(command, self.vendor, &mut self.counters, &mut self.mux));
+        self.mux.activate(self.counters.events());
+        if resumes {
+            self.counters.are_paused = false;
+            self.pacer.serviced(now);
+        }
+        self.page = page;
+        self.ram
+            .write(page + abi::COMMANDS, &self.commands[..length])?;
+        self.publish()
+    }
+
+    /// Whether [`Self::retire`] could have any effect.
+    pub fn counts_instructions(&self) -> bool {
+        self.counters.events().any(Event::is_instructions)
+    }
+
+    /// Counts an instruction that the VMM carried out, after its effect.
+    pub fn retire(&mut self, ring: Rings) {
+        self.counters.retire(&self.mux, ring);
+    }
+
+    /// Looks for overflows and losses. Call it when an alarm has brought the vCPU out.
+    pub fn poll(&mut self, now: Instant) {
+        self.counters.advance(&mut self.mux, now);
+        self.mux.read_idle();
+    }
+
+    /// Raises the interrupt if one is due, and sets the source's alarms.
+    /// Returns when to call again, even if the guest would not have exited by then.
+    pub fn before_entry<S: InterruptSink>(
+        &mut self,
+        now: Instant,
+        nmi: &mut S,
+    ) -> Result<Option<Instant>, S::Error> {
+        if self.mux.next_tick(now).is_some_and(|due| due <= now) {
+            self.poll(now);
+            self.mux.tick(now);
+        }
+        let retry =
+            match self
+                .pacer
+                .verdict(self.counters.wants_interrupt(), now, &mut self.mux.losses)
+            {
+                Verdict::Wait(until) => until,
+                Verdict::Raise => {
+                    self.counters.advance(&mut self.mux, now);
+                    self.counters.are_paused = true;
+                    // A page that has left the guest's RAM is the guest's own loss.
+                    let _ = self.publish();
+                    let _ = self
+                        .ram
+                        .write(self.page + abi::INTERRUPTED, &1u64.to_le_bytes());
+                    self.pacer.raised(now, nmi.raise()?);
+                    None
+                }
+            };
+        let counting = self.counters.counting(&self.mux);
+        (self.mux).set_alarms(|event| self.counters.distance_to_interrupt(counting, event));
+        Ok(retry.into_iter().chain(self.mux.next_tick(now)).min())
+    }
+
+    /// The losses since the last call. The guest sees those too that cost it a counter.
+    pub fn take_losses(&mut self) -> impl Iterator<Item = Loss> {
+        self.mux.losses.drain()
+    }
+
+    fn publish(&self) -> Result<(), Fault> {
+        self.ram.write(
+            self.page + abi::READINGS,
+            self.counters.readings().as_bytes(),
+        )
+    }
+}
+
+fn obey(
+    command: Command,
+    vendor: Vendor,
+    counters: &mut Counters,
+    mux: &mut Multiplexer,
+) -> Result<(), Refusal> {
+    let absent = !counters.mask();
+    match command {
+        Command::Probe(event) => {
+            let is_countable = mux.can_count(event.decode(vendor)?);
+            is_countable.then_some(()).ok_or(Refusal::Unsupported)
+        }
+        Command::Start(start) => {
+            let event = start.event.decode(vendor);
+            let bit = 1u32.checked_shl(start.counter).unwrap_or(u32::MAX);
+            if (bit | start.peers) & absent != 0 || event == Err(Refusal::Invalid) {
+                return Err(Refusal::Invalid);
+            }
+            let program = Program {
+                event: event.ok(),
+                period: start.period,
+                peers: start.peers,
+            };
+            counters.start(start.counter as usize, program);
+            Ok(())
+        }
+        Command::Stop(stop) if stop.counters & absent != 0 || stop.reserved != 0 => {
+            Err(Refusal::Invalid)
+        }
+        Command::Stop(stop) => {
+            counters.stop(stop.counters);
+            Ok(())
+        }
+    }
+}
