@@ -1,0 +1,303 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Each CPU's counters, and its page and doorbell.
+ *
+ * Starts wait for the end of their batch, and share one exit. A stop cannot wait, since its caller
+ * wants the count; so the first one also stops the counters that are likely to follow, and the
+ * end of the batch restarts any that did not.
+ *
+ * Each doorbell names its page, so there is nothing to set up when a CPU comes online.
+ */
+
+#include <linux/gfp.h>
+#include <linux/percpu.h>
+#include <asm/nmi.h>
+#include <asm/processor.h>
+
+#include "vpmu.h"
+
+/**
+ * struct vpmu_cpu - one CPU's side of the interface
+ * @page: shared with the VMM
+ * @counters: by slot
+ * @seen: how much of each slot's reading has been passed on to its counter
+ * @taken: slots that have a counter
+ * @wanted: those that should be running
+ * @running: those that are
+ * @stale: slots that only the VMM still takes to be running
+ * @length: bytes of commands in the page
+ * @depth: nesting of batches
+ * @resume: VPMU_PV_RESUME while the VMM has the counters paused for its interrupt
+ */
+struct vpmu_cpu {
+	struct vpmu_pv_page *page;
+	struct vpmu_counter *counters[VPMU_PV_COUNTERS];
+	struct vpmu_pv_reading seen[VPMU_PV_COUNTERS];
+	unsigned long taken;
+	unsigned long wanted;
+	unsigned long running;
+	unsigned long stale;
+	unsigned int length;
+	unsigned int depth;
+	unsigned int resume;
+};
+
+static_assert(sizeof(struct vpmu_pv_page) == PAGE_SIZE);
+static_assert(sizeof(struct vpmu_pv_stop) + VPMU_PV_COUNTERS * sizeof(struct vpmu_pv_start) <=
+	      sizeof_field(struct vpmu_pv_page, commands));
+
+static DEFINE_PER_CPU(struct vpmu_cpu, vpmu_cpu);
+static u32 doorbell_msr __read_mostly;
+unsigned int vpmu_nr_counters __read_mostly;
+
+static void *add_command(struct vpmu_cpu *cpu, u16 kind, u16 size)
+{
+	struct vpmu_pv_head *head = (void *)&cpu->page->commands[cpu->length];
+
+	memset(head, 0, size);
+	head->size = size;
+	head->kind = kind;
+	cpu->length += size;
+	return head;
+}
+
+static void add_stop(struct vpmu_cpu *cpu, unsigned long slots)
+{
+	struct vpmu_pv_stop *stop = add_command(cpu, VPMU_PV_STOP, sizeof(*stop));
+
+	stop->counters = slots;
+}
+
+static void add_start(struct vpmu_cpu *cpu, unsigned int slot)
+{
+	struct vpmu_pv_start *start = add_command(cpu, VPMU_PV_START, sizeof(*start));
+	const struct vpmu_counter *counter = cpu->counters[slot];
+	unsigned int peer;
+
+	start->event = counter->event;
+	start->counter = slot;
+	/* An overflow that its last stop came before is due at once. */
+	if (counter->left)
+		start->period = max_t(s64, local64_read(counter->left), 1);
+	for_each_set_bit(peer, &cpu->wanted, VPMU_PV_COUNTERS) {
+		if (counter->group && cpu->counters[peer]->group == counter->group)
+			start->peers |= BIT(peer);
+	}
+	cpu->seen[slot] = (struct vpmu_pv_reading){};
+}
+
+static void ring(struct vpmu_cpu *cpu, unsigned int flags)
+{
+	wrmsrl(doorbell_msr, __pa(cpu->page) | cpu->length | flags);
+	cpu->length = 0;
+}
+
+/* Passes on what the VMM last wrote to the page. */
+static void collect(struct vpmu_cpu *cpu)
+{
+	unsigned int slot;
+
+	for_each_set_bit(slot, &cpu->running, VPMU_PV_COUNTERS) {
+		const struct vpmu_pv_reading *shared = &cpu->page->readings[slot];
+		struct vpmu_counter *counter = cpu->counters[slot];
+		struct vpmu_pv_reading *seen = &cpu->seen[slot];
+		struct vpmu_pv_reading now = {
+			.count = READ_ONCE(shared->count),
+			.counted_ns = READ_ONCE(shared->counted_ns),
+			.missed_ns = READ_ONCE(shared->missed_ns),
+		};
+
+		local64_add(now.count - seen->count, counter->count);
+		if (counter->left)
+			local64_sub(now.count - seen->count, counter->left);
+		counter->counted_ns += now.counted_ns - seen->counted_ns;
+		counter->missed_ns += now.missed_ns - seen->missed_ns;
+		*seen = now;
+	}
+}
+
+/* Makes the VMM run exactly the counters that are wanted. */
+static void commit(struct vpmu_cpu *cpu, unsigned int flags)
+{
+	unsigned long starting = cpu->wanted & ~cpu->running;
+	unsigned int slot;
+
+	if (cpu->stale & ~starting)
+		add_stop(cpu, cpu->stale & ~starting);
+	for_each_set_bit(slot, &starting, VPMU_PV_COUNTERS)
+		add_start(cpu, slot);
+	cpu->running = cpu->wanted;
+	cpu->stale = 0;
+	if (cpu->length || flags)
+		ring(cpu, flags);
+}
+
+void vpmu_batch_begin(void)
+{
+	__this_cpu_inc(vpmu_cpu.depth);
+	barrier();
+}
+
+void vpmu_batch_end(void)
+{
+	struct vpmu_cpu *cpu = this_cpu_ptr(&vpmu_cpu);
+
+	if (cpu->depth == 1)
+		commit(cpu, 0);
+	barrier();
+	cpu->depth--;
+	barrier();
+	/* The VMM now repeats the interrupt that came during the batch, if its cause remains. */
+	if (!cpu->depth && cpu->resume) {
+		cpu->resume = 0;
+		ring(cpu, VPMU_PV_RESUME);
+	}
+}
+
+unsigned int vpmu_free_slots(void)
+{
+	return vpmu_nr_counters - hweight_long(__this_cpu_read(vpmu_cpu.taken));
+}
+
+void vpmu_counter_add(struct vpmu_counter *counter)
+{
+	struct vpmu_cpu *cpu = this_cpu_ptr(&vpmu_cpu);
+
+	counter->slot = ffz(cpu->taken);
+	cpu->counters[counter->slot] = counter;
+	__set_bit(counter->slot, &cpu->taken);
+}
+
+void vpmu_counter_del(struct vpmu_counter *counter)
+{
+	vpmu_counter_stop(counter);
+	__clear_bit(counter->slot, &this_cpu_ptr(&vpmu_cpu)->taken);
+}
+
+void vpmu_counter_start(struct vpmu_counter *counter)
+{
+	__set_bit(counter->slot, &this_cpu_ptr(&vpmu_cpu)->wanted);
+}
+
+void vpmu_counter_stop(struct vpmu_counter *counter)
+{
+	struct vpmu_cpu *cpu = this_cpu_ptr(&vpmu_cpu);
+	unsigned long stopping = 0;
+	unsigned int slot;
+
+	__clear_bit(counter->slot, &cpu->wanted);
+	if (!test_bit(counter->slot, &cpu->running))
+		return;
+
+	/* The task's counters always go: perf takes them off before it takes off the CPU's. */
+	for_each_set_bit(slot, &cpu->running, VPMU_PV_COUNTERS) {
+		if (cpu->counters[slot]->follows_task || !counter->follows_task)
+			stopping |= BIT(slot);
+	}
+	add_stop(cpu, stopping);
+	ring(cpu, 0);
+	collect(cpu);
+	cpu->running &= ~stopping;
+}
+
+void vpmu_counters_update(void)
+{
+	struct vpmu_cpu *cpu = this_cpu_ptr(&vpmu_cpu);
+
+	if (cpu->running) {
+		ring(cpu, 0);
+		collect(cpu);
+	}
+}
+
+int vpmu_probe(const struct vpmu_pv_event *event)
+{
+	struct vpmu_pv_probe *probe;
+	struct vpmu_cpu *cpu;
+	unsigned long flags;
+	u32 status;
+
+	local_irq_save(flags);
+	vpmu_batch_begin();
+	cpu = this_cpu_ptr(&vpmu_cpu);
+	probe = add_command(cpu, VPMU_PV_PROBE, sizeof(*probe));
+	probe->event = *event;
+	ring(cpu, 0);
+	status = READ_ONCE(probe->head.status);
+	vpmu_batch_end();
+	local_irq_restore(flags);
+
+	if (status == VPMU_PV_DONE)
+		return 0;
+	return status == VPMU_PV_INVALID ? -EINVAL : -EOPNOTSUPP;
+}
+
+static int handle_nmi(unsigned int type, struct pt_regs *regs)
+{
+	struct vpmu_cpu *cpu = this_cpu_ptr(&vpmu_cpu);
+	unsigned int slot;
+
+	if (!xchg(&cpu->page->interrupted, 0))
+		return NMI_DONE;
+	if (cpu->depth) {
+		cpu->resume = VPMU_PV_RESUME;
+		return NMI_HANDLED;
+	}
+
+	/* The readings are fresh and the counters paused, which is as good as stopped. */
+	cpu->depth++;
+	collect(cpu);
+	cpu->stale = cpu->running;
+	cpu->running = 0;
+	for_each_set_bit(slot, &cpu->wanted, VPMU_PV_COUNTERS) {
+		struct vpmu_counter *counter = cpu->counters[slot];
+
+		if (counter->left && local64_read(counter->left) <= 0)
+			counter->overflow(counter, regs);
+	}
+	commit(cpu, VPMU_PV_RESUME);
+	cpu->depth--;
+	return NMI_HANDLED;
+}
+
+static void free_pages_of_cpus(void)
+{
+	unsigned int cpu;
+
+	for_each_possible_cpu(cpu)
+		free_page((unsigned long)per_cpu(vpmu_cpu, cpu).page);
+}
+
+int __init vpmu_cpus_init(void)
+{
+	unsigned int cpu;
+	u32 base;
+	int err;
+
+	if (!boot_cpu_has(X86_FEATURE_HYPERVISOR))
+		return -ENODEV;
+	base = hypervisor_cpuid_base(VPMU_PV_SIGNATURE, 1);
+	if (!base)
+		return -ENODEV;
+	doorbell_msr = cpuid_eax(base + 1);
+	vpmu_nr_counters = min_t(u32, cpuid_ebx(base + 1), VPMU_PV_COUNTERS);
+
+	for_each_possible_cpu(cpu) {
+		per_cpu(vpmu_cpu, cpu).page = (void *)get_zeroed_page(GFP_KERNEL);
+		if (!per_cpu(vpmu_cpu, cpu).page) {
+			free_pages_of_cpus();
+			return -ENOMEM;
+		}
+	}
+	err = register_nmi_handler(NMI_LOCAL, handle_nmi, 0, KBUILD_MODNAME);
+	if (err)
+		free_pages_of_cpus();
+	return err;
+}
+
+/* No counter is running, so the VMM will not write to the pages again. */
+void vpmu_cpus_exit(void)
+{
+	unregister_nmi_handler(NMI_LOCAL, KBUILD_MODNAME);
+	free_pages_of_cpus();
+}

@@ -1,0 +1,148 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+#ifndef VPMU_H
+#define VPMU_H
+
+#include <linux/kfifo.h>
+#include <linux/perf_event.h>
+#include <linux/poll.h>
+#include <uapi/linux/vpmu.h>
+
+#include "paravirt.h"
+
+/* cpu.c */
+
+/**
+ * struct vpmu_counter - what perf or a session wants counted
+ * @event: what to count
+ * @count: the total, to which its progress is added
+ * @left: events until it overflows, or NULL if it only counts
+ * @counted_ns: time for which the host counted it
+ * @missed_ns: time for which the host could not
+ * @overflow: called in NMI context once @left is used up, which it must top up
+ * @group: counters with the same one count only while they all can; may be NULL
+ * @follows_task: whether it leaves the CPU when the current task does
+ * @slot: its place on the CPU that it is on
+ */
+struct vpmu_counter {
+	struct vpmu_pv_event event;
+	local64_t *count;
+	local64_t *left;
+	u64 counted_ns;
+	u64 missed_ns;
+	void (*overflow)(struct vpmu_counter *counter, struct pt_regs *regs);
+	const void *group;
+	bool follows_task;
+	unsigned int slot;
+};
+
+extern unsigned int vpmu_nr_counters;
+
+int vpmu_cpus_init(void);
+void vpmu_cpus_exit(void);
+int vpmu_probe(const struct vpmu_pv_event *event);
+
+/* With interrupts off. Batches nest, and the rest of these need one. */
+void vpmu_batch_begin(void);
+void vpmu_batch_end(void);
+unsigned int vpmu_free_slots(void);
+void vpmu_counter_add(struct vpmu_counter *counter);
+void vpmu_counter_del(struct vpmu_counter *counter);
+void vpmu_counter_start(struct vpmu_counter *counter);
+void vpmu_counter_stop(struct vpmu_counter *counter);
+void vpmu_counters_update(void);
+
+/* pmu.c */
+
+int vpmu_pmu_init(void);
+void vpmu_pmu_exit(void);
+unsigned int vpmu_supply_available(void);
+int vpmu_supply_take(unsigned int count);
+void vpmu_supply_give(unsigned int count);
+
+/* set.c */
+
+struct vpmu_member {
+	struct vpmu_counter counter;
+	struct vpmu_set *set;
+	local64_t count;
+	local64_t left;
+	u64 period;
+};
+
+/**
+ * struct vpmu_set - a session's counters, which come onto a CPU and leave it together
+ * @lock: guards @cpu, and the rest while the set is on none
+ * @cpu: the CPU that it is on, which alone may touch it, or -1
+ * @carrier: the perf event that brings it there, while it is attached
+ * @allocated: the members in use
+ * @members: those without rings are not configured
+ */
+struct vpmu_set {
+	raw_spinlock_t lock;
+	int cpu;
+	struct perf_event *carrier;
+	unsigned long allocated;
+	struct vpmu_member members[VPMU_PV_COUNTERS];
+};
+
+typedef void vpmu_access_t(struct vpmu_set *set, void *data);
+
+void vpmu_set_init(struct vpmu_set *set);
+int vpmu_set_attach(struct vpmu_set *set, struct task_struct *task, int cpu);
+void vpmu_set_detach(struct vpmu_set *set);
+void vpmu_set_inspect(struct vpmu_set *set, vpmu_access_t *access, void *data);
+void vpmu_set_change(struct vpmu_set *set, vpmu_access_t *access, void *data);
+
+/* For the PMU. */
+struct vpmu_set *vpmu_set_of(const struct perf_event *event);
+int vpmu_set_arrive(struct vpmu_set *set);
+void vpmu_set_depart(struct vpmu_set *set);
+
+/* mailbox.c */
+
+/**
+ * struct vpmu_mailbox - a session's messages
+ * @pid_ns: in which they name threads
+ * @dropped: messages since the last one that there was room for
+ * @wake: wakes @readers, which an NMI cannot
+ * @readers: waiting for a message
+ * @read_lock: makes readers take turns
+ * @messages: the queue
+ */
+struct vpmu_mailbox {
+	struct pid_namespace *pid_ns;
+	u32 dropped;
+	struct irq_work wake;
+	wait_queue_head_t readers;
+	struct mutex read_lock;
+	DECLARE_KFIFO(messages, struct vpmu_overflow, 256);
+};
+
+void vpmu_mailbox_init(struct vpmu_mailbox *mailbox);
+void vpmu_mailbox_destroy(struct vpmu_mailbox *mailbox);
+void vpmu_mailbox_send(struct vpmu_mailbox *mailbox, struct vpmu_overflow *message);
+ssize_t vpmu_mailbox_read(struct vpmu_mailbox *mailbox, char __user *to, size_t size, bool waits);
+__poll_t vpmu_mailbox_poll(struct vpmu_mailbox *mailbox, struct file *file, poll_table *table);
+
+/* session.c */
+
+int vpmu_sessions_init(void);
+void vpmu_sessions_exit(void);
+
+/* sysfs.c */
+
+extern const struct attribute_group *vpmu_attr_groups[];
+
+/* unexported.c */
+
+int vpmu_unexported_init(void);
+int vpmu_perf_event_overflow(struct perf_event *event, struct perf_sample_data *data,
+			     struct pt_regs *regs);
+bool vpmu_may_ptrace(struct task_struct *task);
+
+/* linger.c */
+
+struct pmu *vpmu_lingering_register(const struct pmu *template);
+void vpmu_lingering_unregister(struct pmu *pmu);
+
+#endif

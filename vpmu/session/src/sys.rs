@@ -1,0 +1,160 @@
+//! The device's calls, as `guest-kmod/include/uapi/linux/vpmu.h` has them.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::Count;
+
+pub(crate) const MAX_COUNTERS: usize = 16;
+pub(crate) const TARGET_THREAD: u32 = 0;
+pub(crate) const TARGET_CPU: u32 = 1;
+pub(crate) const MESSAGE_OVERFLOW: u32 = 1;
+
+const FIRST_CALL: u32 = 0xbd00;
+
+/// What every argument and message starts with.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Head {
+    pub(crate) size: u32,
+    /// An argument's flags, or a message's kind.
+    pub(crate) tag: u32,
+}
+
+/// What follows the head of a call's argument. It holds no pointer.
+pub(crate) trait Argument: FromBytes + IntoBytes {
+    const CALL: u32;
+}
+
+macro_rules! arguments {
+    ($($name:ident = $call:literal { $($field:ident: $kind:ty),+ })+) => {$(
+        #[derive(FromBytes, IntoBytes)]
+        #[repr(C)]
+        pub(crate) struct $name {
+            $(pub(crate) $field: $kind),+
+        }
+
+        impl Argument for $name {
+            const CALL: u32 = FIRST_CALL + $call;
+        }
+    )+};
+}
+
+arguments! {
+    Info = 0 { supply: u32, available: u32, counters: u32, state: u32 }
+    Allocate = 1 { count: u32, counters: u32 }
+    Free = 2 { counters: u32, reserved: u32 }
+    Configure = 3 { counters: u32, reserved: u32, configs: [Config; MAX_COUNTERS] }
+    Write = 4 { counters: u32, reserved: u32, values: [u64; MAX_COUNTERS] }
+    Read = 5 { counters: u32, state: u32, counts: [Count; MAX_COUNTERS] }
+    Attach = 6 { target: u32, id: i32 }
+}
+
+/// The calls that take no argument.
+#[derive(Clone, Copy)]
+pub(crate) enum Order {
+    Detach = 7,
+    Start = 8,
+    Stop = 9,
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+pub(crate) struct Config {
+    pub(crate) kind: u32,
+    pub(crate) rings: u32,
+    pub(crate) config: u64,
+    pub(crate) period: u64,
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub(crate) struct Overflow {
+    pub(crate) counter: u32,
+    pub(crate) cpu: u32,
+    pub(crate) tid: i32,
+    pub(crate) dropped: u32,
+    pub(crate) periods: u64,
+    pub(crate) value: u64,
+    pub(crate) ip: u64,
+    pub(crate) time_ns: u64,
+}
+
+/// Makes a call with an argument of zeros that `fill` has changed, and returns the reply.
+#[allow(unsafe_code)]
+pub(crate) fn call<A: Argument>(device: BorrowedFd, fill: impl FnOnce(&mut A)) -> io::Result<A> {
+    #[repr(C)]
+    struct Whole<A>(Head, A);
+    let size = size_of::<Whole<A>>() as u32;
+    let mut whole = Whole(Head { size, tag: 0 }, A::new_zeroed());
+    fill(&mut whole.1);
+    // SAFETY: the driver touches `size` bytes at most, and any bytes make a valid `A`.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), A::CALL as _, &raw mut whole) })?;
+    Ok(whole.1)
+}
+
+#[allow(unsafe_code)]
+pub(crate) fn order(device: BorrowedFd, order: Order) -> io::Result<()> {
+    // SAFETY: these calls touch none of our memory.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), (FIRST_CALL + order as u32) as _, 0usize) })
+}
+
+fn check(result: libc::c_int) -> io::Result<()> {
+    match result {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use vpmu_headers::{Header, layout};
+
+    use super::*;
+    use crate::{Rings, State};
+
+    #[test]
+    fn the_drivers_header_agrees() {
+        let mut header = Header::new("guest-kmod/include/uapi/linux/vpmu.h");
+        layout!(header, Config = "vpmu_config": rings, config, period);
+        layout!(header, Count = "vpmu_count": value, counted_ns, missed_ns);
+        layout!(header, Info = "vpmu_info" after Head: supply, available, counters, state);
+        layout!(header, Allocate = "vpmu_allocate" after Head: count, counters);
+        layout!(header, Free = "vpmu_free" after Head: counters, reserved);
+        layout!(header, Configure = "vpmu_configure" after Head: counters, configs);
+        layout!(header, Write = "vpmu_write" after Head: counters, values);
+        layout!(header, Read = "vpmu_read" after Head: counters, state, counts);
+        layout!(header, Attach = "vpmu_attach" after Head: target, id);
+        layout!(header, Overflow = "vpmu_overflow" after Head:
+            counter, cpu, tid, dropped, periods, value, ip, time_ns);
+        for (name, value) in [
+            ("INFO", Info::CALL),
+            ("ALLOCATE", Allocate::CALL),
+            ("FREE", Free::CALL),
+            ("CONFIGURE", Configure::CALL),
+            ("WRITE", Write::CALL),
+            ("READ", Read::CALL),
+            ("ATTACH", Attach::CALL),
+            ("DETACH", FIRST_CALL + Order::Detach as u32),
+            ("START", FIRST_CALL + Order::Start as u32),
+            ("STOP", FIRST_CALL + Order::Stop as u32),
+            ("TARGET_THREAD", TARGET_THREAD),
+            ("TARGET_CPU", TARGET_CPU),
+            ("MESSAGE_OVERFLOW", MESSAGE_OVERFLOW),
+        ] {
+            header.expect(&format!("VPMU_{name}"), value.into());
+        }
+        let states = State::all()
+            .iter_names()
+            .map(|(name, flag)| (name, flag.bits()));
+        let rings = Rings::all()
+            .iter_names()
+            .map(|(name, flag)| (name, flag.bits()));
+        for (name, value) in states.chain(rings) {
+            header.expect(&format!("VPMU_{name}"), value.into());
+        }
+        header.check();
+    }
+}
