@@ -12,9 +12,9 @@ use object::read::ReadCache;
 use object::read::elf::{FileHeader, ProgramHeader};
 
 use crate::cache::{self, Cache, Shelf};
-use crate::kernel::modules::{self, Driver};
+use crate::kernel::modules::{self, Driver, Module};
 use crate::progress::Progress;
-use crate::{Kernel, init, sys};
+use crate::{Kernel, init, kmod, sys};
 pub use modules::Error as ModuleError;
 
 /// Every new tallyvm binary needs its own entries, so this shelf turns over fastest.
@@ -35,6 +35,8 @@ pub enum Error {
     #[error(transparent)]
     Modules(#[from] ModuleError),
     #[error(transparent)]
+    Kmod(#[from] kmod::Error),
+    #[error(transparent)]
     Cache(#[from] cache::Error),
 }
 
@@ -43,13 +45,19 @@ pub enum Error {
 /// Boot it with [`init::KERNEL_ARGS`]. The calling program's `main` must hand over to
 /// [`init::main`] when [`init::is_guest_init`].
 pub fn build(cache: &Cache, kernel: &Kernel) -> Result<PathBuf, Error> {
-    build_with(cache, kernel, "guest", &modules::SESSION)
+    build_with(cache, kernel, "guest", &modules::SESSION, None)
+}
+
+/// The same, and the driver for the `paravirt` model.
+pub fn build_for_paravirt(cache: &Cache, kernel: &Kernel) -> Result<PathBuf, Error> {
+    let driver = kmod::build(cache, kernel)?;
+    build_with(cache, kernel, "guest", &modules::SESSION, Some(&driver))
 }
 
 /// The same, and KVM.
 pub(crate) fn build_for_lab(cache: &Cache, kernel: &Kernel) -> Result<PathBuf, Error> {
     let drivers = [&modules::SESSION[..], &[modules::KVM_AMD]].concat();
-    build_with(cache, kernel, "lab", &drivers)
+    build_with(cache, kernel, "lab", &drivers, None)
 }
 
 fn build_with(
@@ -57,22 +65,27 @@ fn build_with(
     kernel: &Kernel,
     role: &str,
     drivers: &[Driver],
+    own_module: Option<&Path>,
 ) -> Result<PathBuf, Error> {
     let unreadable = |error| Error::Program(OWN_BINARY.into(), error);
-    // The modules are what matters of the kernel, so its bzImage and its ELF share an entry.
-    let origin = kernel.modules().unwrap_or(kernel.image());
+
     let key = cache::key(&[
         crate::own_path()
             .map_err(unreadable)?
             .as_os_str()
             .as_bytes(),
         &cache::stamp(OWN_BINARY.as_ref()).map_err(unreadable)?,
-        origin.as_os_str().as_bytes(),
-        &cache::stamp(origin).unwrap_or_default(),
+        &kernel.identity(),
+        own_module.map_or(&[], |path| path.as_os_str().as_bytes()),
     ]);
     let key = format!("{role}-{}-{key}", kernel.release());
     let entry = cache.find_or_build(SHELF, &key, |folder| {
-        let modules = modules::resolve(cache, kernel, drivers)?;
+        let mut modules = modules::resolve(cache, kernel, drivers)?;
+        if let Some(path) = own_module {
+            let contents = std::fs::read(path).map_err(cache::Error::at(path))?;
+            let name = "vpmu".into();
+            modules.push(Module { name, contents });
+        }
         let _progress = Progress::start(format!("building the {role}'s initramfs"));
         let mut files = programs()?;
         for (index, module) in modules.into_iter().enumerate() {

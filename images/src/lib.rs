@@ -31,6 +31,7 @@ pub mod cache;
 pub mod init;
 pub mod initramfs;
 pub mod kernel;
+pub mod kmod;
 pub mod lab;
 pub mod layout;
 mod progress;

@@ -1,6 +1,7 @@
 //! Finding a Linux kernel and its modules.
 
 mod compression;
+mod headers;
 mod image;
 pub(crate) mod modules;
 mod package;
@@ -11,6 +12,7 @@ use std::{fs, io};
 use crate::apt;
 use crate::cache::{self, Cache, Shelf};
 use crate::progress::Progress;
+pub use headers::Error as HeadersError;
 pub use image::Error as ImageError;
 use image::{Format, Image};
 
@@ -135,6 +137,13 @@ impl Kernel {
     /// The folder of its modules, if one was found.
     pub fn modules(&self) -> Option<&Path> {
         self.modules.as_deref()
+    }
+
+    /// What tells it from other kernels. Its bzImage and its ELF, which share their modules, agree.
+    pub(crate) fn identity(&self) -> Vec<u8> {
+        let origin = self.modules().unwrap_or(self.image());
+        let stamp = cache::stamp(origin).unwrap_or_default();
+        [origin.as_os_str().as_encoded_bytes(), &stamp].concat()
     }
 
     /// The kernel as an ELF file, which boots much faster under emulation but has no KASLR.

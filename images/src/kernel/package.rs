@@ -54,7 +54,7 @@ pub(super) fn image(cache: &Cache, name: &str) -> Result<PathBuf, Error> {
         if Flavour::current().is_some() {
             return Err(Error::Offline(name.into()));
         }
-        match fetch(name, root) {
+        match fetch(name, &PARTS, root) {
             Ok(true) => find_image(root, name).map(drop),
             Ok(false) => Err(Error::NoSuchPackage(name.into())),
             Err(error) => Err(Error::Download(name.into(), error)),
@@ -63,10 +63,11 @@ pub(super) fn image(cache: &Cache, name: &str) -> Result<PathBuf, Error> {
     find_image(&entry, name)
 }
 
-/// Unpacks the package into `root`, and says whether apt has it.
-fn fetch(name: &str, root: &Path) -> Result<bool, apt::Error> {
+/// Unpacks the package into `root`, with those of its dependencies whose names have these
+/// `prefixes`, and says whether apt has it.
+pub(super) fn fetch(name: &str, prefixes: &[&str], root: &Path) -> Result<bool, apt::Error> {
     let attempt = |apt: &Apt| {
-        let Some(packages) = parts(apt, name) else {
+        let Some(packages) = parts(apt, name, prefixes) else {
             return Ok(false);
         };
         let _progress = Progress::start(format!("downloading {name}"));
@@ -90,12 +91,12 @@ fn fetch(name: &str, root: &Path) -> Result<bool, apt::Error> {
 }
 
 /// The package `name` and those that it stands for, if it is a metapackage.
-fn parts(apt: &Apt, name: &str) -> Option<Vec<String>> {
+fn parts(apt: &Apt, name: &str, prefixes: &[&str]) -> Option<Vec<String>> {
     let mut packages = vec![name.to_owned()];
     let mut next = 0;
     while let Some(package) = packages.get(next) {
         for part in apt.depends(package)? {
-            if PARTS.iter().any(|prefix| part.starts_with(prefix)) && !packages.contains(&part) {
+            if prefixes.iter().any(|prefix| part.starts_with(prefix)) && !packages.contains(&part) {
                 packages.push(part);
             }
         }
@@ -116,7 +117,7 @@ fn find_image(root: &Path, name: &str) -> Result<PathBuf, Error> {
 }
 
 /// Debian Policy, section 5.6.1. Such a name is also safe as a file name and as an argument.
-fn is_package_name(name: &str) -> bool {
+pub(super) fn is_package_name(name: &str) -> bool {
     let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     name.starts_with(plain) && name.chars().all(|c| plain(c) || "+-.".contains(c))
 }

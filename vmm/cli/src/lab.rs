@@ -9,7 +9,7 @@ use anyhow::bail;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use tallyvm_images::lab::{Config, Flavour, Lab};
 use tallyvm_images::session::Outcome;
-use tallyvm_images::{Cache, Share};
+use tallyvm_images::{Cache, Kernel, Share, kmod};
 
 use crate::units::{parse_size, parse_time};
 
@@ -67,7 +67,14 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         timeout: args.timeout,
         ..defaults
     };
-    let lab = Lab::boot(&Cache::open()?, &config)?;
+    let cache = Cache::open()?;
+    // The command may ask for model=paravirt, and in the lab it is too late to fetch headers.
+    if let Ok(kernel) = Kernel::find_default(&cache)
+        && let Err(error) = kmod::build(&cache, &kernel)
+    {
+        log::debug!("the lab will lack the guest's module: {error}");
+    }
+    let lab = Lab::boot(&cache, &config)?;
     let plan = lab.plan(args.command);
     let outcome = lab.run(plan)?;
     match &outcome {

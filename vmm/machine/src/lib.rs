@@ -23,4 +23,4 @@ pub use error::Error;
 pub use feed::Feed;
 pub use machine::{Handle, Machine};
 pub use vcpu::stats::VcpuStats;
-pub use vpmu::{LossReport, OnLoss, SourceKind, VpmuOptions, VpmuStatus};
+pub use vpmu::{LossReport, Model, OnLoss, SourceKind, VpmuOptions, VpmuStatus};

@@ -10,7 +10,7 @@ use nix::unistd::{self, Gid, Group, Uid};
 use tallyvm_images::layout::Share;
 use tallyvm_images::session::User;
 use tallyvm_machine::control::Name;
-use tallyvm_machine::{MAX_CPUS, VpmuOptions};
+use tallyvm_machine::{MAX_CPUS, Model, VpmuOptions};
 
 use crate::units::{parse_size, parse_time};
 
@@ -104,6 +104,11 @@ pub(super) struct Typed<T> {
 impl Args {
     pub(super) fn vpmu(&self) -> Option<&VpmuOptions> {
         self.vpmu.as_ref().map(|vpmu| &vpmu.value)
+    }
+
+    pub(super) fn is_paravirt(&self) -> bool {
+        self.vpmu()
+            .is_some_and(|vpmu| vpmu.model == Some(Model::Paravirt))
     }
 }
 

@@ -112,6 +112,7 @@ impl<'a> Guest<'a> {
         };
         let initrd = match initrd {
             Some(path) => path.clone(),
+            None if self.args.is_paravirt() => initramfs::build_for_paravirt(&cache, &linux)?,
             None => initramfs::build(&cache, &linux)?,
         };
         Ok(BootFiles {

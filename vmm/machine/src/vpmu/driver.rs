@@ -6,12 +6,14 @@ use kvm_bindings::KVM_MP_STATE_RUNNABLE;
 use kvm_ioctls::{ReadMsrExit, VcpuFd, WriteMsrExit};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
-use vpmu_core::{Fault, Rings, Source, Vpmu};
+use vpmu_core::paravirt::Paravirt;
+use vpmu_core::{Fault, Loss, Rings, Source, Vpmu};
 use vpmu_source::{Activity, Clock, Hardware, WakeTimer};
 
 use super::lvtpc::Lvtpc;
+use super::paravirt::{Nmi, Ram};
 use super::trap::{Cpu, Trap};
-use super::{OnLoss, Shared};
+use super::{OnLoss, Shape, Shared};
 use crate::config::Exit;
 use crate::error::{Context, Result};
 use crate::vcpu::Board;
@@ -26,11 +28,42 @@ pub(crate) enum Cause {
     Other,
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a vCPU has one, which never moves"
+)]
+enum Pmu<'a> {
+    Registers(Vpmu, Trap<'a>),
+    Paravirt(Paravirt<Ram<'a>>),
+}
+
+impl Pmu<'_> {
+    fn counts_instructions(&self) -> bool {
+        match self {
+            Self::Registers(vpmu, _) => vpmu.counts_instructions(),
+            Self::Paravirt(paravirt) => paravirt.counts_instructions(),
+        }
+    }
+
+    fn retire(&mut self, ring: Rings) {
+        match self {
+            Self::Registers(vpmu, _) => vpmu.retire(ring),
+            Self::Paravirt(paravirt) => paravirt.retire(ring),
+        }
+    }
+
+    fn poll(&mut self) {
+        match self {
+            Self::Registers(vpmu, _) => vpmu.poll(),
+            Self::Paravirt(paravirt) => paravirt.poll(Instant::now()),
+        }
+    }
+}
+
 pub(crate) struct VcpuPmu<'a> {
-    vpmu: Vpmu,
+    pmu: Pmu<'a>,
     shared: &'a Shared,
     board: &'a Board,
-    trap: Trap<'a>,
     timer: WakeTimer,
     clock: Option<Clock>,
     /// Whether the clock timed the last run, and so wants to know how it ended.
@@ -53,9 +86,17 @@ impl<'a> VcpuPmu<'a> {
                 (Box::new(clock.clone()), Some(clock))
             }
         };
+        let memory = &*board.memory;
+        let pmu = match &shared.shape {
+            Shape::Registers { layout, hooks } => {
+                Pmu::Registers(Vpmu::new(*layout, source), Trap::new(hooks, memory))
+            }
+            &Shape::Paravirt { counters, vendor } => {
+                Pmu::Paravirt(Paravirt::new(counters, vendor, source, Ram(memory)))
+            }
+        };
         Ok(Self {
-            vpmu: Vpmu::new(shared.layout, source),
-            trap: Trap::new(&shared.hooks, &board.memory),
+            pmu,
             timer: WakeTimer::new(KICK).to("create the vPMU's timer")?,
             timed: false,
             clock,
@@ -67,21 +108,31 @@ impl<'a> VcpuPmu<'a> {
     /// Returns the machine's exit, if a loss ends it.
     pub(crate) fn before_entry(&mut self, vcpu: &VcpuFd) -> Result<Option<Exit>> {
         let now = Instant::now();
-        let mut lvtpc = Lvtpc {
-            vm: &self.board.vm,
-            vcpu,
-            delivered: &self.shared.interrupts,
+        let (vm, delivered) = (&*self.board.vm, &self.shared.interrupts);
+        let record = |loss: Loss| self.shared.ledger.record(loss);
+        let (deadline, losses) = match &mut self.pmu {
+            Pmu::Registers(vpmu, _) => (
+                vpmu.before_entry(
+                    now,
+                    &mut Lvtpc {
+                        vm,
+                        vcpu,
+                        delivered,
+                    },
+                )?,
+                vpmu.take_losses().map(record).count(),
+            ),
+            Pmu::Paravirt(paravirt) => (
+                paravirt.before_entry(now, &mut Nmi { vcpu, delivered })?,
+                paravirt.take_losses().map(record).count(),
+            ),
         };
-        if let Some(deadline) = self.vpmu.before_entry(now, &mut lvtpc)? {
+        if let Some(deadline) = deadline {
             self.timer
                 .wake_by(deadline, now)
                 .to("set the vPMU's timer")?;
         }
-        let losses = self
-            .vpmu
-            .take_losses()
-            .map(|loss| self.shared.ledger.record(loss));
-        if losses.count() > 0 && self.shared.on_loss == OnLoss::Fail {
+        if losses > 0 && self.shared.on_loss == OnLoss::Fail {
             return Ok(Some(Exit::CounterLoss));
         }
         if let Some(clock) = &self.clock {
@@ -95,23 +146,29 @@ impl<'a> VcpuPmu<'a> {
     }
 
     pub(crate) fn read_msr(&mut self, access: ReadMsrExit) -> Cause {
-        let aliases = self.shared.hooks.rdpmc_aliases();
-        let value = match aliases.iter().any(|msrs| msrs.contains(&access.index)) {
-            true => self.vpmu.rdpmc(access.index),
-            false => self.vpmu.read_msr(access.index),
+        let value = match &mut self.pmu {
+            Pmu::Registers(vpmu, trap) if trap.stands_for_rdpmc(access.index) => {
+                vpmu.rdpmc(access.index)
+            }
+            Pmu::Registers(vpmu, _) => vpmu.read_msr(access.index),
+            Pmu::Paravirt(_) => Err(Fault),
         };
         self.complete(value.map(|value| *access.data = value), access.error)
     }
 
     pub(crate) fn write_msr(&mut self, access: WriteMsrExit) -> Cause {
-        let outcome = self.vpmu.write_msr(access.index, access.data);
+        let outcome = match &mut self.pmu {
+            Pmu::Registers(vpmu, _) => vpmu.write_msr(access.index, access.data),
+            // No other write is trapped.
+            Pmu::Paravirt(paravirt) => paravirt.ring(access.data, Instant::now()),
+        };
         self.complete(outcome, access.error)
     }
 
     fn complete(&mut self, outcome: Result<(), Fault>, error: &mut u8) -> Cause {
         *error = outcome.is_err().into();
         if outcome.is_ok() {
-            self.vpmu.retire(Rings::KERNEL);
+            self.pmu.retire(Rings::KERNEL);
         }
         Cause::PmuRegister
     }
@@ -122,20 +179,26 @@ impl<'a> VcpuPmu<'a> {
                 if let Some(clock) = self.clock.as_ref().filter(|_| self.timed) {
                     clock.observe(activity(vcpu)?);
                 }
-                self.vpmu.poll();
+                self.pmu.poll();
             }
             Cause::Port(port) => {
-                let was_ours = self.trap.port_exit(vcpu, port, &mut self.vpmu)?;
-                if !was_ours && self.vpmu.counts_instructions() {
+                let was_ours = match &mut self.pmu {
+                    Pmu::Registers(vpmu, trap) => trap.port_exit(vcpu, port, vpmu)?,
+                    Pmu::Paravirt(_) => false,
+                };
+                if !was_ours && self.pmu.counts_instructions() {
                     let cpu = Cpu::read(vcpu, &self.board.memory)?;
                     if cpu.is_at_port_instruction() {
-                        self.vpmu.retire(cpu.ring());
+                        self.pmu.retire(cpu.ring());
                     }
                 }
             }
             Cause::PmuRegister | Cause::Other => {}
         }
-        self.trap.maintain(vcpu, cause == Cause::PmuRegister)
+        match &mut self.pmu {
+            Pmu::Registers(_, trap) => trap.maintain(vcpu, cause == Cause::PmuRegister),
+            Pmu::Paravirt(_) => Ok(()),
+        }
     }
 }
 

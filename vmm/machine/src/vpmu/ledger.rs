@@ -14,7 +14,7 @@ const NAMED_LIMIT: usize = 16;
 /// How a VM's vPMU has fared.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VpmuStatus {
-    /// `intel` or `amd`.
+    /// `intel`, `amd` or `paravirt`.
     pub model: String,
     /// `hardware` or `clock`.
     pub source: String,

@@ -4,19 +4,22 @@ mod driver;
 mod ledger;
 mod lvtpc;
 mod options;
+mod paravirt;
 mod trap;
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use kvm_bindings::{KVM_CAP_HALT_POLL, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER};
 use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
+use vpmu_core::paravirt::{DOORBELL, MAX_COUNTERS};
 use vpmu_core::{Cpuid, Identity, Layout, Vendor};
 use vpmu_source::{Clock, HostPmu, host_vendor};
 
 pub(crate) use driver::{Cause, VcpuPmu};
 pub use ledger::{LossReport, VpmuStatus};
-pub use options::{OnLoss, SourceKind, VpmuOptions};
+pub use options::{Model, OnLoss, SourceKind, VpmuOptions};
 
 use crate::boot::KernelKind;
 use crate::error::{Context, Result};
@@ -24,6 +27,8 @@ use crate::machine::enable_cap;
 
 use ledger::Ledger;
 use trap::Hooks;
+
+const CLOCK_COUNTERS: u8 = 6;
 
 /// Why the vPMU asked for is not to be had.
 #[derive(Debug, thiserror::Error)]
@@ -40,13 +45,18 @@ pub enum Error {
     OldKvm,
 }
 
+/// The model, as it has been fitted to the host.
+enum Shape {
+    Registers { layout: Layout, hooks: Hooks },
+    Paravirt { counters: u8, vendor: Vendor },
+}
+
 /// What a VM's vCPUs share of its vPMU. None of it is touched on the way to an MSR.
 pub(crate) struct Shared {
-    layout: Layout,
+    shape: Shape,
     /// `None` for the clock source.
     host_pmu: Option<HostPmu>,
     on_loss: OnLoss,
-    hooks: Hooks,
     ledger: Ledger,
     interrupts: AtomicU64,
 }
@@ -59,37 +69,31 @@ impl Shared {
         vm: &VmFd,
         cpuid: &mut Cpuid,
     ) -> Result<Arc<Self>> {
-        let vendor = options
-            .vendor()
-            .or(host_vendor())
+        let model = options
+            .implied_model()
+            .or(host_vendor().map(Model::Registers))
             .ok_or(Error::UnknownVendor)?;
-        options.check(vendor).map_err(Error::Options)?;
+        options.check(model).map_err(Error::Options)?;
         // KVM_CAP_PMU_CAPABILITY reads zero both where KVM has no PMU and where it is too old
         // to turn it off. This capability came in the same release, and tells the two apart.
         if vm.check_extension_raw(kvm_bindings::KVM_CAP_DISABLE_QUIRKS2.into()) == 0 {
             return Err(Error::OldKvm.into());
         }
         let host_pmu = choose_source(options.source)?;
-        let layout = choose_layout(vendor, options.counters, host_pmu.as_ref());
-
-        let is_foreign = host_vendor() != Some(vendor);
-        if is_foreign {
-            log::warn!(
-                "model={vendor} is not this host's vendor: only generic events count, and the \
-                 guest picks its speculation mitigations for the wrong CPU"
-            );
-        }
-        if let Some(identity) = options
-            .cpu
-            .or(is_foreign.then_some(Identity::Generic(vendor)))
-        {
-            cpuid.impersonate(identity);
-        }
-        cpuid.advertise(&layout);
-        trap::hide_conflicting_features(cpuid);
-
-        let hooks = Hooks::new(kernel, is_foreign && vendor == Vendor::Intel);
-        filter_msrs(vm, &layout, &hooks)?;
+        let shape = match model {
+            Model::Registers(vendor) => {
+                let layout = choose_layout(vendor, options.counters, host_pmu.as_ref());
+                Shape::registers(layout, options.cpu, kernel, vm, cpuid)?
+            }
+            Model::Paravirt => {
+                let free = || {
+                    host_pmu
+                        .as_ref()
+                        .map_or(CLOCK_COUNTERS, HostPmu::free_counters)
+                };
+                Shape::paravirt(options.counters.unwrap_or_else(free), vm, cpuid)?
+            }
+        };
         if host_pmu.is_none() {
             // Polling would make halted time look like run time.
             enable_cap(vm, KVM_CAP_HALT_POLL, 0).to("turn halt polling off")?;
@@ -98,17 +102,22 @@ impl Shared {
             ledger: Ledger::new(source_kind(host_pmu.as_ref())),
             on_loss: options.on_loss,
             interrupts: AtomicU64::new(0),
-            layout,
+            shape,
             host_pmu,
-            hooks,
         }))
     }
 
     pub(crate) fn status(&self) -> VpmuStatus {
+        let (model, counters) = match self.shape {
+            Shape::Registers { layout, .. } => {
+                (Model::Registers(layout.vendor()), layout.general())
+            }
+            Shape::Paravirt { counters, .. } => (Model::Paravirt, counters),
+        };
         VpmuStatus {
-            model: self.layout.vendor().to_string(),
+            model: model.to_string(),
             source: source_kind(self.host_pmu.as_ref()).to_string(),
-            counters: self.layout.general(),
+            counters,
             estimated: self.ledger.has_estimates(),
             interrupts: self.interrupts.load(Ordering::Relaxed),
             losses: self.ledger.reports(),
@@ -116,7 +125,55 @@ impl Shared {
     }
 
     pub(crate) fn serves_user_rdpmc(&self) -> bool {
-        self.hooks.are_reliable()
+        matches!(&self.shape, Shape::Registers { hooks, .. } if hooks.are_reliable())
+    }
+}
+
+impl Shape {
+    fn registers(
+        layout: Layout,
+        cpu: Option<Identity>,
+        kernel: KernelKind,
+        vm: &VmFd,
+        cpuid: &mut Cpuid,
+    ) -> Result<Self> {
+        let vendor = layout.vendor();
+        let is_foreign = host_vendor() != Some(vendor);
+        if is_foreign {
+            log::warn!(
+                "model={vendor} is not this host's vendor: only generic events count, and the \
+                 guest picks its speculation mitigations for the wrong CPU"
+            );
+        }
+        if let Some(identity) = cpu.or(is_foreign.then_some(Identity::Generic(vendor))) {
+            cpuid.impersonate(identity);
+        }
+        cpuid.advertise(&layout);
+        trap::hide_conflicting_features(cpuid);
+
+        let hooks = Hooks::new(kernel, is_foreign && vendor == Vendor::Intel);
+        let registers = layout
+            .msr_ranges()
+            .iter()
+            .map(|msrs| (msrs, MsrFilterRangeFlags::all()));
+        let aliases = hooks
+            .rdpmc_aliases()
+            .iter()
+            .map(|msrs| (msrs, MsrFilterRangeFlags::READ));
+        filter_msrs(vm, registers.chain(aliases))?;
+        Ok(Self::Registers { layout, hooks })
+    }
+
+    fn paravirt(counters: u8, vm: &VmFd, cpuid: &mut Cpuid) -> Result<Self> {
+        let counters = counters.clamp(1, MAX_COUNTERS);
+        cpuid.advertise_paravirt(counters);
+        filter_msrs(
+            vm,
+            [(&(DOORBELL..=DOORBELL), MsrFilterRangeFlags::WRITE)].into_iter(),
+        )?;
+        // On a third vendor's CPU the source refuses raw events, whoever's they are taken to be.
+        let vendor = host_vendor().unwrap_or(Vendor::Intel);
+        Ok(Self::Paravirt { counters, vendor })
     }
 }
 
@@ -148,7 +205,6 @@ fn choose_source(asked: Option<SourceKind>) -> Result<Option<HostPmu>, Error> {
 /// By default the guest gets as many counters as can run at once. Its own perf then does
 /// any multiplexing, and shows it beside each count.
 fn choose_layout(vendor: Vendor, asked: Option<u8>, host_pmu: Option<&HostPmu>) -> Layout {
-    const CLOCK_COUNTERS: u8 = 6;
     let Some(pmu) = host_pmu else {
         return Layout::new(vendor, asked.unwrap_or(CLOCK_COUNTERS), Clock::can_count);
     };
@@ -163,18 +219,14 @@ fn choose_layout(vendor: Vendor, asked: Option<u8>, host_pmu: Option<&HostPmu>) 
     }))
 }
 
-fn filter_msrs(vm: &VmFd, layout: &Layout, hooks: &Hooks) -> Result<()> {
+/// Makes these accesses to these registers exit to us.
+fn filter_msrs<'a>(
+    vm: &VmFd,
+    trapped: impl Iterator<Item = (&'a RangeInclusive<u32>, MsrFilterRangeFlags)>,
+) -> Result<()> {
     // A clear bit makes an exit. KVM reads the bitmap in whole longs.
     const ALL_EXIT: [u8; 8] = [0; 8];
-    let registers = layout
-        .msr_ranges()
-        .iter()
-        .map(|msrs| (msrs, MsrFilterRangeFlags::all()));
-    let aliases = hooks
-        .rdpmc_aliases()
-        .iter()
-        .map(|msrs| (msrs, MsrFilterRangeFlags::READ));
-    let ranges: Vec<_> = (registers.chain(aliases))
+    let ranges: Vec<_> = trapped
         .map(|(msrs, flags)| MsrFilterRange {
             flags,
             base: *msrs.start(),

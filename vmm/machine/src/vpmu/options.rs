@@ -3,7 +3,22 @@
 use std::fmt;
 use std::str::FromStr;
 
-use vpmu_core::{Identity, Layout, Vendor};
+use vpmu_core::{Identity, Layout, Vendor, paravirt};
+
+/// The PMU that the guest sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Model {
+    /// A vendor's registers, for the guest's stock driver.
+    Registers(Vendor),
+    /// A page and a doorbell, for tallyvm's own.
+    Paravirt,
+}
+
+impl fmt::Display for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(name_of(MODELS, *self))
+    }
+}
 
 /// Where counts come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,8 +48,8 @@ pub enum OnLoss {
 /// The vPMU that the user asked for. What is `None` is chosen to suit the host.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct VpmuOptions {
-    /// Whose PMU the guest sees.
-    pub model: Option<Vendor>,
+    /// The PMU that the guest sees.
+    pub model: Option<Model>,
     /// Where counts come from.
     pub source: Option<SourceKind>,
     /// How many general counters the guest sees.
@@ -46,7 +61,11 @@ pub struct VpmuOptions {
 }
 
 const KEYS: [&str; 6] = ["model", "source", "counters", "cpu", "bts", "on-loss"];
-const MODELS: &[(&str, Vendor)] = &[("intel", Vendor::Intel), ("amd", Vendor::Amd)];
+const MODELS: &[(&str, Model)] = &[
+    ("intel", Model::Registers(Vendor::Intel)),
+    ("amd", Model::Registers(Vendor::Amd)),
+    ("paravirt", Model::Paravirt),
+];
 const SOURCES: &[(&str, SourceKind)] = &[
     ("hardware", SourceKind::Hardware),
     ("clock", SourceKind::Clock),
@@ -66,9 +85,11 @@ pub enum ParseError {
     Value(&'static str, String, Choices),
     #[error("{0} is given twice; keep one")]
     Repeated(&'static str),
-    #[error("counters={0} is out of range; the intel model has 2 to 8, and the amd model 1 to 6")]
+    #[error(
+        "counters={0} is out of range; the intel model has 2 to 8, amd 1 to 6, and paravirt 1 to 16"
+    )]
     Counters(String),
-    #[error("cpu= names an Intel CPU, which cannot have the amd model; leave one of them out")]
+    #[error("cpu= names an Intel CPU, and goes with the intel model only; leave one of them out")]
     CpuOfOtherVendor,
 }
 
@@ -120,25 +141,31 @@ impl VpmuOptions {
     /// The options, for `--help`.
     pub const HELP: &str = "\
 Give the guest performance counters. OPTIONS are comma-separated:
-  model=intel|amd                the PMU that the guest sees [default: the host's vendor]
+  model=intel|amd|paravirt       the PMU that the guest sees [default: the host's vendor]
   source=hardware|clock          where counts come from [default: hardware, else clock]
   counters=N                     general counters per vCPU [default: what the host has free]
   cpu=skylake|sapphire-rapids    claim to be this Intel CPU [default: the host's]
   on-loss=warn|fail              when a count is short or an estimate [default: warn]";
 
     /// The model that the options name or imply.
-    pub(super) fn vendor(&self) -> Option<Vendor> {
-        self.model.or(self.cpu.map(Identity::vendor))
+    pub(super) fn implied_model(&self) -> Option<Model> {
+        self.model
+            .or(self.cpu.map(|cpu| Model::Registers(cpu.vendor())))
     }
 
-    pub(super) fn check(&self, vendor: Vendor) -> Result<(), ParseError> {
-        if self.cpu.is_some_and(|cpu| cpu.vendor() != vendor) {
+    pub(super) fn check(&self, model: Model) -> Result<(), ParseError> {
+        if self
+            .cpu
+            .is_some_and(|cpu| Model::Registers(cpu.vendor()) != model)
+        {
             return Err(ParseError::CpuOfOtherVendor);
         }
+        let range = match model {
+            Model::Registers(vendor) => Layout::general_range(vendor),
+            Model::Paravirt => 1..=paravirt::MAX_COUNTERS,
+        };
         match self.counters {
-            Some(count) if !Layout::general_range(vendor).contains(&count) => {
-                Err(ParseError::Counters(count.to_string()))
-            }
+            Some(count) if !range.contains(&count) => Err(ParseError::Counters(count.to_string())),
             _ => Ok(()),
         }
     }
@@ -180,11 +207,11 @@ impl FromStr for VpmuOptions {
             }
         }
         // With no model named, the host will decide; refuse now only what suits neither.
-        match options.vendor() {
-            Some(vendor) => options.check(vendor)?,
+        match options.implied_model() {
+            Some(model) => options.check(model)?,
             None => options
-                .check(Vendor::Intel)
-                .or_else(|_| options.check(Vendor::Amd))?,
+                .check(Model::Registers(Vendor::Intel))
+                .or_else(|_| options.check(Model::Registers(Vendor::Amd)))?,
         }
         Ok(options)
     }
@@ -204,7 +231,7 @@ mod tests {
     #[test]
     fn reads_options_as_people_type_them() {
         let expected = VpmuOptions {
-            model: Some(Vendor::Amd),
+            model: Some(Model::Registers(Vendor::Amd)),
             source: Some(SourceKind::Clock),
             counters: Some(3),
             cpu: None,
@@ -221,8 +248,9 @@ mod tests {
     fn mistakes_get_a_remedy() {
         assert!(complaint("modle=amd").ends_with("did you mean `model`?"));
         assert!(complaint("source=hardwear").ends_with("did you mean `hardware`?"));
-        assert!(complaint("model=arm64").ends_with("choose from: intel, amd"));
+        assert!(complaint("model=arm64").ends_with("choose from: intel, amd, paravirt"));
         assert!(complaint("model=amd,counters=7").contains("1 to 6"));
+        assert!(complaint("model=paravirt,counters=17").contains("1 to 16"));
         assert!(complaint("counters=many").contains("2 to 8"));
         assert!(complaint("model=amd,model=intel").contains("twice"));
         assert!(complaint("model=amd,cpu=skylake").contains("Intel CPU"));

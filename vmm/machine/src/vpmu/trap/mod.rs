@@ -77,6 +77,14 @@ impl<'a> Trap<'a> {
         }
     }
 
+    /// Whether a read of this MSR is a rewritten RDPMC.
+    pub(super) fn stands_for_rdpmc(&self, msr: u32) -> bool {
+        self.hooks
+            .rdpmc_aliases()
+            .iter()
+            .any(|msrs| msrs.contains(&msr))
+    }
+
     /// Keeps the hook in place, after any exit.
     ///
     /// Linux is not patched before it touches its PMU, since until then it patches its own
