@@ -32,6 +32,7 @@ check:
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	shellcheck .ci/run scripts/*.sh
 	cargo test --locked --workspace --exclude tallyvm-tests
+	cargo test --locked -p tallyvm-tests --test kmod_lint
 
 test: check build
 	@scripts/setup.sh test

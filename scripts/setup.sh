@@ -98,7 +98,7 @@ build)
     install_rust
     ;;
 check)
-    install_packages "$build_packages gcc-multilib shellcheck $(perf_package) $(pprof_package)"
+    install_packages "$build_packages gcc-multilib shellcheck sparse $(perf_package) $(pprof_package)"
     install_rust
     install_linters
     ;;
@@ -107,7 +107,7 @@ demo)
     install_packages "$(perf_package) $lab_packages"
     ;;
 test)
-    install_packages "$(perf_package) bsdutils util-linux $lab_packages"
+    install_packages "$(perf_package) bsdutils kmod util-linux $lab_packages"
     ;;
 *)
     die "usage: $0 build|check|demo|test"

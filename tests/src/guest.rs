@@ -7,11 +7,13 @@ use crate::Vm;
 const END: &str = "@@status";
 
 /// Warnings that say nothing against the vPMU.
-const HARMLESS: [&str; 4] = [
+const HARMLESS: [&str; 5] = [
     // The price of hiding an event that the source cannot count.
     "CPUID marked event:",
     // Our init turns perf's self-throttling off.
     "Dynamic interrupt throttling disabled",
+    // The paravirt model's driver.
+    "vpmu: loading out-of-tree module taints kernel",
     // An emulated host is slow.
     "hrtimer: interrupt took",
     // Nor has it any microcode, which Linux 6.1 says even with this mitigation off.

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use nix::sys::signal::Signal;
@@ -24,6 +25,11 @@ fn main() -> ExitCode {
                 "mistyped_options_are_refused",
                 Needs::Nothing,
                 mistyped_options_are_refused,
+            ),
+            Test::new(
+                "paravirt_says_what_to_install",
+                Needs::Nothing,
+                paravirt_says_what_to_install,
             ),
             Test::new(
                 "doctor_gives_a_remedy_for_each_lack",
@@ -94,6 +100,26 @@ fn mistyped_options_are_refused() {
         "tallyvm run --lab always --vpmu=source=hardware",
         &["tallyvm lab --pmu"],
     );
+}
+
+fn paravirt_says_what_to_install() {
+    let kernel = Kernel::find_default(&Cache::open().unwrap()).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let (image, folder) = (kernel.image().display(), folder.path().display());
+    let run = format!(
+        "PATH={folder} XDG_CACHE_HOME={folder} \"$TALLYVM\" run --vpmu=model=paravirt --kernel '{image}'"
+    );
+    assert_refused(&run, &["sudo apt install make gcc"]);
+    if !Path::new("/lib/modules")
+        .join(kernel.release())
+        .join("build")
+        .exists()
+    {
+        host::sh(&format!(
+            "ln -s $(command -v make) $(command -v gcc) {folder}"
+        ));
+        assert_refused(&run, &[&format!("linux-headers-{}", kernel.release())]);
+    }
 }
 
 fn doctor_gives_remedies() {

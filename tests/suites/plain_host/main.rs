@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSegment};
 use tallyvm_images::lab::Flavour;
-use tallyvm_images::{Cache, Kernel};
+use tallyvm_images::{Cache, Kernel, initramfs};
 use tallyvm_tests::host::{self, assert_refused};
 use tallyvm_tests::perf::{Profile, RECORD, stat, try_stat};
 use tallyvm_tests::{Guest, Needs, Place, Test, Vm, run_suite, stacks, stock_kernels};
@@ -59,6 +59,29 @@ fn main() -> ExitCode {
             ),
         ];
         for (version, kernel) in stock_kernels() {
+            // A lab could not fetch the headers.
+            let cache = Cache::open().unwrap();
+            initramfs::build_for_paravirt(&cache, &kernel).unwrap();
+            let paravirt = format!(
+                "--cpus 1 --vpmu=model=paravirt,source=clock --kernel '{}'",
+                kernel.elf(&cache).unwrap().display()
+            );
+            let checks = [
+                (
+                    "other_events_are_hidden",
+                    other_events_are_hidden as fn(&mut Guest),
+                ),
+                ("samples_follow_the_work", samples_follow_the_work),
+                ("log_is_clean", Guest::assert_clean_log),
+            ];
+            for (name, body) in checks {
+                tests.push(Test::in_guest(
+                    &format!("paravirt::{version}::{name}"),
+                    Needs::Nothing,
+                    &paravirt,
+                    body,
+                ));
+            }
             let name = format!("profiler::{version}::stacks_are_whole");
             let options = format!("--cpus 1 --kernel '{}'", kernel.image().display());
             tests.push(Test::in_guest(
@@ -87,6 +110,11 @@ fn the_fallback_is_stated() {
 }
 
 fn other_events_are_hidden(guest: &mut Guest) {
+    assert!(
+        guest
+            .sh("perf stat -x, -e instructions true")
+            .starts_with("<not supported>")
+    );
     let counts = try_stat(
         guest,
         "instructions,branches,cycles:u,cycles:k,cycles",

@@ -5,9 +5,9 @@ use tallyvm_tests::perf::{RECORD, assert_near, stat};
 use tallyvm_tests::{Guest, Needs, Test, Vm};
 
 /// Instructions, branches, taken and conditional ones, multiplies, and locked instructions.
-const MIX_EVENTS: &str = "rc0:u,rc2:u,rc4:u,rd1:u,re1:u,r25:u";
-const MIX_PER_ROUND: [u64; 6] = [20, 7, 6, 2, 4, 1];
-const MIX_ROUNDS: u64 = 60_000_000;
+pub(crate) const MIX_EVENTS: &str = "rc0:u,rc2:u,rc4:u,rd1:u,re1:u,r25:u";
+pub(crate) const MIX_PER_ROUND: [u64; 6] = [20, 7, 6, 2, 4, 1];
+pub(crate) const MIX_ROUNDS: u64 = 60_000_000;
 
 pub(crate) fn tests() -> Vec<Test> {
     let alone = |name, body| Test::new(&format!("losses::{name}"), Needs::Lab, body);

@@ -7,6 +7,7 @@ mod counting;
 mod foreign_vendor;
 mod losses;
 mod no_vpmu;
+mod paravirt;
 mod profiler;
 mod rdpmc;
 mod refusals;
@@ -158,6 +159,7 @@ fn main() -> ExitCode {
             losses::tests,
             profiler::tests,
             stock_guests,
+            paravirt::tests,
         ];
         parts.into_iter().flat_map(|tests| tests()).collect()
     })
