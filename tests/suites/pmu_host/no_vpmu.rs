@@ -26,6 +26,11 @@ pub(crate) fn tests() -> Vec<Test> {
             a_command_is_as_if_local,
         ),
         Test::new(
+            &name("files_may_outnumber_descriptors"),
+            Needs::Nothing,
+            files_may_outnumber_descriptors,
+        ),
+        Test::new(
             &name("a_panic_is_our_failure"),
             Needs::Nothing,
             a_panic_is_our_failure,
@@ -85,6 +90,19 @@ fn a_command_is_as_if_local() {
         (Some(7), &7.into())
     );
     assert!(ended.summary["model"].is_null());
+}
+
+fn files_may_outnumber_descriptors() {
+    // Root could raise the limit again.
+    let limited = match host::sh("id -u").trim() {
+        "0" => "prlimit --nofile=256 setpriv --bounding-set=-sys_resource",
+        _ => "prlimit --nofile=256",
+    };
+    let script = "mkdir a && cd a && seq 300 | xargs touch && mv ../a ../b && cat * && ls | wc -l
+        (for file in *; do exec {fd}<$file || exit; done) 2>/dev/null; rm * && ls | wc -l";
+    let ended = Vm::start_under(limited, &format!("-- bash -c '{script}'")).finish();
+    assert_eq!(ended.stdout, "300\n0\n", "{ended:?}");
+    assert_eq!(ended.stderr.matches("ulimit -Hn").count(), 1, "{ended:?}");
 }
 
 fn a_panic_is_our_failure() {

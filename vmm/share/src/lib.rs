@@ -14,6 +14,7 @@
 
 mod confine;
 mod guard;
+mod nodes;
 mod serve;
 
 use std::io::{self, BufRead, BufReader};

@@ -20,6 +20,7 @@ use virtiofsd::vhost_user::VhostUserFsBackend;
 use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 
 use crate::guard::{Guard, Rules};
+use crate::nodes::Nodes;
 use crate::{Export, PROGRAM_NAME, READ_WRITE, READY, confine};
 
 /// Descriptors kept from the guest, for memory regions, event fds and a request's temporaries.
@@ -80,6 +81,7 @@ fn run() -> Result<(), Error> {
     } else {
         (CachePolicy::Always, Duration::from_secs(24 * 60 * 60))
     };
+    let descriptors = raise_fd_limit()?.saturating_sub(RESERVED_FDS);
     let config = Config {
         cache_policy,
         entry_timeout: timeout,
@@ -89,19 +91,21 @@ fn run() -> Result<(), Error> {
         // overlayfs will not cross the automount points that announced submounts become.
         announce_submounts: false,
         proc_sfd_rawfd: Some(File::open("/proc/self/fd").map_err(Error::Proc)?),
-        guest_fd_limit: raise_fd_limit()?.saturating_sub(RESERVED_FDS),
+        guest_fd_limit: descriptors,
         ..Config::default()
     };
 
     confine::enter(&export)?;
     if export.writable {
-        serve(Guard::new(PassthroughFs::new(config)?, rules))
+        let files = Guard::new(PassthroughFs::new(config)?, rules);
+        serve(Nodes::new(files, descriptors))
     } else {
-        serve(Guard::new(PassthroughFsRo::new(config)?, rules))
+        let files = Guard::new(PassthroughFsRo::new(config)?, rules);
+        serve(Nodes::new(files, descriptors))
     }
 }
 
-/// Each inode in the guest's cache costs us a descriptor. Returns the new limit.
+/// The more descriptors, the fewer nodes have to be looked up again. Returns the new limit.
 fn raise_fd_limit() -> io::Result<u64> {
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     if hard < MOST_FDS && setrlimit(Resource::RLIMIT_NOFILE, MOST_FDS, MOST_FDS).is_ok() {
