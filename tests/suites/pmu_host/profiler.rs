@@ -39,6 +39,11 @@ pub(crate) fn tests() -> Vec<Test> {
             Needs::Lab,
             vms_and_the_host_stay_apart,
         ),
+        shared(
+            "sampling_tells_of_its_own_cost",
+            Needs::Lab,
+            sampling_tells_of_its_own_cost,
+        ),
         shared("stat_counts_by_state", Needs::Lab, stat_counts_by_state),
         shared(
             "hostile_names_stay_text",
@@ -144,6 +149,19 @@ fn vms_and_the_host_stay_apart(idle: &mut Guest) {
     of(&stacks, "-")
         .with(";host;tower;")
         .assert_most_have(";main;a;b;", 95.0);
+}
+
+fn sampling_tells_of_its_own_cost(guest: &mut Guest) {
+    for (period, is_distorted) in [(50_021, true), (5_000_011, false)] {
+        let mut recorder =
+            Watcher::record(&format!("{} -e instructions -c {period}", guest.name()));
+        guest.try_sh("timeout 2 tower U");
+        recorder.signal(Signal::SIGINT);
+        let report = format!("tallyvm report {}", recorder.file().display());
+        for text in [recorder.wait().1, &host::sh(&report)] {
+            assert_eq!(text.contains("sampling's own work"), is_distorted, "{text}");
+        }
+    }
 }
 
 fn stat_counts_by_state(guest: &mut Guest) {

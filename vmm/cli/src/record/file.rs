@@ -79,7 +79,9 @@ impl Destination {
                 samples, lost: 0, ..
             }) => log::info!("{samples} samples are in {path}"),
             Ok(Totals { samples, lost, .. }) => {
-                log::warn!("{samples} samples are in {path}, and {lost} were lost; lower -F")
+                log::warn!(
+                    "{samples} samples are in {path}, and {lost} were lost; lower -F or raise -c"
+                )
             }
             Err(Error::Write(error)) => log::error!(
                 "cannot write {path}: {error}; it holds what came before, and no VM is harmed"

@@ -4,10 +4,12 @@
 //! |---|---|
 //! | `collector`, `tap`, `stream` | open the events, and empty their rings and the VMs' feeds |
 //! | `resolver` | joins the two, on a thread of its own, and writes the recording |
+//! | `cost` | notices when sampling distorts the profile |
 //! | `guest`, `processes`, `host_kernel` | know whose code is where |
 //! | `frames`, `unwind` | walk and name user stacks, the guest's and the host's alike |
 
 mod collector;
+mod cost;
 mod frames;
 mod guest;
 mod host_kernel;

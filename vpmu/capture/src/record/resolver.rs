@@ -11,6 +11,7 @@ use vpmu_guest::feed::{Item, Sighting};
 use vpmu_profile::recording::{FrameId, Merger, Sample, Source, SourceId};
 use vpmu_profile::{Layer, State, inert};
 
+use super::cost::Cost;
 use super::frames::{Framer, Owner};
 use super::guest::{Guest, Scene};
 use super::host_kernel::HostKernel;
@@ -47,6 +48,7 @@ struct Subject {
     guest: Option<Guest>,
     waiting: HashMap<u16, VecDeque<Overflow>>,
     coverage: f64,
+    cost: Cost,
 }
 
 pub(super) struct Resolver {
@@ -115,6 +117,7 @@ impl Resolver {
                     guest: files.map(|(folders, kernel)| Guest::new(folders, kernel)),
                     waiting: HashMap::new(),
                     coverage: 1.0,
+                    cost: Cost::default(),
                 };
                 self.subjects.insert(key, subject);
             }
@@ -188,11 +191,11 @@ impl Subject {
             Catch::Overflow(overflow) => self.write(scribe, &overflow, None),
             Catch::Change(time, change) => scribe.processes.apply(time, change),
             Catch::Lost(count) => {
-                let why = "the recorder fell behind; lower -F, or give it a CPU of its own";
+                let why = "the recorder fell behind; lower -F, raise -c, or give it a CPU of its own";
                 scribe.out.lost(self.source, count, why);
             }
             Catch::Throttled => scribe.note(format!(
-                "{}: the host throttled sampling, so samples are missing; lower -F, or raise \
+                "{}: the host throttled sampling, so samples are missing; lower -F, raise -c, or raise \
                  kernel.perf_event_max_sample_rate",
                 self.label
             )),
@@ -222,6 +225,8 @@ impl Subject {
                 };
                 let due = waiting.iter().take_while(|overflow| overflow.time <= until);
                 let due: Vec<_> = waiting.drain(..due.count()).collect();
+                let answered = due.iter().filter(|overflow| overflow.time > since);
+                self.cost.add(answered.map(|overflow| overflow.state));
                 // With none, another recorder asked for it.
                 let is_needed = due.iter().any(|overflow| overflow.time > since);
                 let scene =
@@ -243,7 +248,8 @@ impl Subject {
         match scene {
             Some(scene) => scene.add_frames(&mut scribe.out, overflow.state, &mut frames),
             None if is_guests => scribe.note(format!(
-                "{}: some samples have no stack, because the VM could not hand it over in time; lower -F",
+                "{}: some samples have no stack, because the VM could not hand it over in \
+                 time; lower -F or raise -c",
                 self.label
             )),
             None => {}
@@ -274,6 +280,9 @@ impl Subject {
     fn close(mut self, scribe: &mut Scribe) {
         for overflow in std::mem::take(&mut self.waiting).into_values().flatten() {
             self.write(scribe, &overflow, None);
+        }
+        if let Some(note) = self.cost.note(&self.label) {
+            scribe.note(note);
         }
         if self.coverage < GOOD_COVERAGE {
             scribe.note(format!(
