@@ -157,6 +157,11 @@ impl Binary {
         &self.identity
     }
 
+    /// Whether it is not stripped.
+    pub(super) fn has_full_symbols(&self) -> bool {
+        self.symbols.is_full()
+    }
+
     /// Whether no other file of this build could add anything.
     pub(super) fn is_complete(&self) -> bool {
         self.symbols.is_full() && self.eh_frame.is_some()

@@ -31,7 +31,7 @@ pub struct Store {
     misses: HashSet<(Object, Vec<PathBuf>)>,
     /// The IDs of all objects asked about.
     wanted: HashSet<Vec<u8>>,
-    /// Files that have the name of an object that was not found.
+    /// Files that have the name of an object whose symbols were not found.
     suspects: BTreeMap<PathBuf, (Identity, Vec<Object>)>,
 }
 
@@ -67,7 +67,17 @@ impl Store {
             return None;
         };
         self.found.insert(object.id.clone(), binary.clone());
+        if self.lacks_names(object) {
+            self.suspect_namesakes(object);
+        }
         Some(binary)
+    }
+
+    /// Whether a file in the folder could have helped. The folder is not meant for the host's
+    /// stripped libraries.
+    fn lacks_names(&self, object: &Object) -> bool {
+        (self.found.get(&object.id))
+            .is_none_or(|binary| object.layer.is_guest() && !binary.has_full_symbols())
     }
 
     /// Says that a file of this build has a right to be in the folder.
@@ -121,15 +131,13 @@ impl Store {
     }
 
     /// An inert message for each file in the folder that has an object's name but is another build,
-    /// unless the right build was found too or the file is right for another object.
+    /// unless the right build's symbols were found too or the file is right for another object.
     pub fn mismatches(&self) -> Vec<String> {
         let message = |(path, (file, objects)): (&PathBuf, &(Identity, Vec<Object>))| {
             if self.wanted.contains(&file.id) || self.wanted.contains(&file.digest) {
                 return None;
             }
-            let object = objects
-                .iter()
-                .find(|object| !self.found.contains_key(&object.id))?;
+            let object = objects.iter().find(|object| self.lacks_names(object))?;
             let owner = if object.layer.is_guest() {
                 "guest"
             } else {

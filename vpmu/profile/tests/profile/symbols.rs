@@ -140,6 +140,22 @@ fn another_build_is_never_used_and_is_reported() {
 }
 
 #[test]
+fn a_stripped_copy_does_not_excuse_another_build() {
+    let workshop = Workshop::new(
+        "link -s -Wl,--build-id=0xaaaa -o lib; link -Wl,--build-id=0xbbbb -o dir/lib",
+    );
+    for (layer, mismatches) in [(Layer::GuestUser, 1), (Layer::HostUser, 0)] {
+        let object = Object {
+            layer,
+            ..workshop.object("lib", "/lib")
+        };
+        let mut store = workshop.store();
+        assert!(store.find(&object, &[workshop.path("lib")]).is_some());
+        assert_eq!(store.mismatches().len(), mismatches);
+    }
+}
+
+#[test]
 fn a_kernel_is_known_by_notes_beyond_its_first_page() {
     let workshop = Workshop::new(
         "echo '.section .percpu,\"aw\"; .quad 1' >> p.s
