@@ -6,6 +6,7 @@
  * WORK has a letter for each thing that a round does: see b().
  */
 #include <cpuid.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
@@ -15,6 +16,12 @@
 /* After a call, this keeps it from becoming a jump. */
 #define STAY() __asm__ volatile("")
 #define SPIN(turns) __asm__ volatile("mov %0, %%ecx; 1: dec %%ecx; jnz 1b" : : "i"(turns) : "ecx")
+
+FRAME void handler(int signal)
+{
+	(void)signal;
+	SPIN(1000003);
+}
 
 FRAME void b(char work)
 {
@@ -38,6 +45,10 @@ FRAME void b(char work)
 	case 'H': /* a halt so short that KVM polls through it */
 		prctl(PR_SET_TIMERSLACK, 1);
 		nanosleep(&time, NULL);
+		break;
+	case 'S': /* a signal's handler */
+		signal(SIGUSR1, handler);
+		raise(SIGUSR1);
 		break;
 	case 'v': /* the vDSO */
 		for (int i = 0; i < 1000; i++)

@@ -44,6 +44,11 @@ pub(crate) fn tests() -> Vec<Test> {
             Needs::Lab,
             sampling_tells_of_its_own_cost,
         ),
+        shared(
+            "stacks_pass_through_signal_handlers",
+            Needs::Counters,
+            stacks_pass_through_signal_handlers,
+        ),
         shared("stat_counts_by_state", Needs::Lab, stat_counts_by_state),
         shared(
             "hostile_names_stay_text",
@@ -162,6 +167,12 @@ fn sampling_tells_of_its_own_cost(guest: &mut Guest) {
             assert_eq!(text.contains("sampling's own work"), is_distorted, "{text}");
         }
     }
+}
+
+fn stacks_pass_through_signal_handlers(guest: &mut Guest) {
+    let mut recorder = Watcher::record(guest.name());
+    sample_tower(guest, &recorder, "tower S", "signalled");
+    (recorder.stacks().with(";handler;")).assert_most_have(";main;a;b;", 95.0);
 }
 
 fn stat_counts_by_state(guest: &mut Guest) {

@@ -7,6 +7,21 @@ use framehop::{ExplicitModuleSectionInfo, FrameAddress, Module, Unwinder};
 use vpmu_guest::Stack;
 use vpmu_profile::symbols::Binary;
 
+/// Offsets in the `ucontext` of x86-64 Linux's signal frame (arch/x86/include/uapi/asm/sigcontext.h).
+mod ucontext {
+    pub(super) const FLAGS: u64 = 0;
+    pub(super) const LINK: u64 = 8;
+    pub(super) const BP: u64 = 120;
+    pub(super) const SP: u64 = 160;
+    pub(super) const IP: u64 = 168;
+    pub(super) const SEGMENTS: u64 = 184;
+
+    /// `UC_SIGCONTEXT_SS` and `UC_STRICT_RESTORE_SS`, with or without `UC_FP_XSTATE`.
+    pub(super) const USUAL_FLAGS: [u64; 2] = [6, 7];
+    /// CS, two zeros and SS, for 64-bit user code.
+    pub(super) const USER_SEGMENTS: u64 = 0x002b_0000_0000_0033;
+}
+
 /// Shared by all [`Rules`].
 pub(super) type Cache = CacheX86_64;
 
@@ -35,7 +50,8 @@ impl Rules {
 pub(super) struct Cursor<'a> {
     stack: &'a Stack,
     registers: UnwindRegsX86_64,
-    is_innermost: bool,
+    /// It is at the next instruction to run, rather than at a return address.
+    was_interrupted: bool,
 }
 
 impl<'a> Cursor<'a> {
@@ -43,13 +59,13 @@ impl<'a> Cursor<'a> {
         Self {
             stack,
             registers: UnwindRegsX86_64::new(stack.ip, stack.sp, stack.bp),
-            is_innermost: true,
+            was_interrupted: true,
         }
     }
 
     /// An address within the instruction that the frame is at.
     pub(super) fn address(&self) -> u64 {
-        (self.registers.ip()).wrapping_sub((!self.is_innermost).into())
+        (self.registers.ip()).wrapping_sub((!self.was_interrupted).into())
     }
 
     /// Moves to the caller, by the rules of the file that is loaded at `base`, if there are any.
@@ -59,11 +75,16 @@ impl<'a> Cursor<'a> {
         base: u64,
         cache: &mut Cache,
     ) -> Option<()> {
+        if let Some(interrupted) = self.behind_signal() {
+            // The handler may have a stack of its own, so this step can go either way.
+            (self.registers, self.was_interrupted) = (interrupted, true);
+            return Some(());
+        }
         let before = self.registers.sp();
         match rules.filter(|_| self.stack.is_64_bit) {
             Some(Rules(unwinder)) => {
                 let relative = self.registers.ip().wrapping_sub(base);
-                let address = match self.is_innermost {
+                let address = match self.was_interrupted {
                     true => FrameAddress::from_instruction_pointer(relative),
                     false => FrameAddress::from_return_address(relative)?,
                 };
@@ -79,9 +100,24 @@ impl<'a> Cursor<'a> {
                 self.registers = UnwindRegsX86_64::new(ip, bp.checked_add(2 * size)?, saved_bp);
             }
         }
-        self.is_innermost = false;
+        self.was_interrupted = false;
         // A stack that does not unwind upwards is a loop.
         (self.registers.sp() > before).then_some(())
+    }
+
+    /// What a signal interrupted, if this frame is the trampoline that its handler returns to.
+    ///
+    /// The frame is known by its contents, since not every trampoline has a name or unwind rules.
+    fn behind_signal(&self) -> Option<UnwindRegsX86_64> {
+        let field = |offset| word(self.stack, self.registers.sp().checked_add(offset)?);
+        let is_signal_frame = field(ucontext::SEGMENTS)? == ucontext::USER_SEGMENTS
+            && ucontext::USUAL_FLAGS.contains(&field(ucontext::FLAGS)?)
+            && field(ucontext::LINK)? == 0;
+        is_signal_frame.then_some(UnwindRegsX86_64::new(
+            field(ucontext::IP)?,
+            field(ucontext::SP)?,
+            field(ucontext::BP)?,
+        ))
     }
 }
 
@@ -122,6 +158,29 @@ mod tests {
         assert_eq!(
             addresses(&[0x1008, 0x601, 0x1010, 0x701, 0x2000]),
             [0x600, 0x700]
+        );
+    }
+
+    #[test]
+    fn a_signal_frame_leads_to_the_very_instruction() {
+        let mut words = [0_u64; 30];
+        // The handler's frame, the ucontext, and the interrupted function's frame.
+        words[1] = 0x601;
+        (words[2], words[17], words[22]) = (7, 0x10e0, 0x10e0);
+        (words[23], words[25]) = (0x700, ucontext::USER_SEGMENTS);
+        words[29] = 0x801;
+        let stack = Stack {
+            bp: 0x1000,
+            start: 0x1000,
+            is_64_bit: true,
+            bytes: words.iter().flat_map(|word| word.to_le_bytes()).collect(),
+            ..Stack::default()
+        };
+        let (mut cursor, mut cache) = (Cursor::new(&stack), Cache::new());
+        let step = || cursor.step(None, 0, &mut cache).map(|()| cursor.address());
+        assert_eq!(
+            Vec::from_iter(std::iter::from_fn(step)),
+            [0x600, 0x700, 0x800]
         );
     }
 
