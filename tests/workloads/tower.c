@@ -23,6 +23,17 @@ FRAME void handler(int signal)
 	SPIN(1000003);
 }
 
+FRAME void dive(int depth, int bytes)
+{
+	char room[bytes];
+
+	if (depth)
+		dive(depth - 1, bytes);
+	else
+		SPIN(1000003);
+	__asm__ volatile("" : : "r"(room));
+}
+
 FRAME void b(char work)
 {
 	struct timespec time = { .tv_nsec = 500000 };
@@ -49,6 +60,10 @@ FRAME void b(char work)
 	case 'S': /* a signal's handler */
 		signal(SIGUSR1, handler);
 		raise(SIGUSR1);
+		break;
+	case 'D': /* more frames than a sample has, then more bytes */
+		dive(300, 1);
+		dive(0, 65536);
 		break;
 	case 'v': /* the vDSO */
 		for (int i = 0; i < 1000; i++)

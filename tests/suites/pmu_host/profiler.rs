@@ -49,6 +49,11 @@ pub(crate) fn tests() -> Vec<Test> {
             Needs::Counters,
             stacks_pass_through_signal_handlers,
         ),
+        shared(
+            "only_cut_stacks_are_marked",
+            Needs::Counters,
+            only_cut_stacks_are_marked,
+        ),
         shared("stat_counts_by_state", Needs::Lab, stat_counts_by_state),
         shared(
             "hostile_names_stay_text",
@@ -173,6 +178,20 @@ fn stacks_pass_through_signal_handlers(guest: &mut Guest) {
     let mut recorder = Watcher::record(guest.name());
     sample_tower(guest, &recorder, "tower S", "signalled");
     (recorder.stacks().with(";handler;")).assert_most_have(";main;a;b;", 95.0);
+}
+
+fn only_cut_stacks_are_marked(guest: &mut Guest) {
+    let mut recorder = Watcher::record(guest.name());
+    sample_tower(guest, &recorder, "tower DU", "diver");
+    let stacks = of_process(&recorder.stacks(), "diver");
+    stacks
+        .with(";dive;")
+        .assert_most_have(";diver;[truncated];dive;", 95.0);
+    let whole = stacks.with(";main;");
+    assert!(
+        whole.total() > 0 && whole.with("[truncated]").total() == 0,
+        "{whole:?}"
+    );
 }
 
 fn stat_counts_by_state(guest: &mut Guest) {

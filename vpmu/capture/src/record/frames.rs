@@ -15,6 +15,8 @@ use super::unwind::{Cache, Cursor, Rules};
 use super::{Out, UNKNOWN};
 
 const DEEPEST: usize = 255;
+/// The outermost frame of a stack that goes on beyond what was copied, or beyond [`DEEPEST`].
+const TRUNCATED: &str = "[truncated]";
 
 /// A file that some process has mapped.
 struct Loaded {
@@ -79,13 +81,16 @@ impl Framer {
         frames: &mut Vec<FrameId>,
     ) {
         let mut cursor = Cursor::new(stack);
-        for depth in 0..DEEPEST {
+        for depth in 0..=DEEPEST {
             let address = cursor.address();
             let Some((mapping, file)) = owner.space.and_then(|space| space.find(address)) else {
                 // Further out, an address that is not code means that the walk has gone astray.
                 frames.extend((depth == 0).then(|| marker(out, owner.layer, None)));
-                return;
+                break;
             };
+            if depth == DEEPEST {
+                return frames.push(marker(out, owner.layer, Some(TRUNCATED)));
+            }
             let file = file.get_or_init(|| self.load(out, owner, mapping));
             let offset = address.wrapping_sub(mapping.base);
             frames.push(*file.frames.borrow_mut().entry(offset).or_insert_with(|| {
@@ -93,8 +98,11 @@ impl Framer {
                 out.frame(file.object, offset, name.as_deref())
             }));
             if (cursor.step(file.rules.as_ref(), mapping.base, &mut self.cache)).is_none() {
-                return;
+                break;
             }
+        }
+        if cursor.left_the_copy() {
+            frames.push(marker(out, owner.layer, Some(TRUNCATED)));
         }
     }
 

@@ -22,6 +22,9 @@ mod ucontext {
     pub(super) const USER_SEGMENTS: u64 = 0x002b_0000_0000_0033;
 }
 
+/// A pointer further than this above the top of a stack is not taken to be into it.
+const LARGEST_STACK: u64 = 64 << 20;
+
 /// Shared by all [`Rules`].
 pub(super) type Cache = CacheX86_64;
 
@@ -52,6 +55,7 @@ pub(super) struct Cursor<'a> {
     registers: UnwindRegsX86_64,
     /// It is at the next instruction to run, rather than at a return address.
     was_interrupted: bool,
+    left_the_copy: bool,
 }
 
 impl<'a> Cursor<'a> {
@@ -60,12 +64,18 @@ impl<'a> Cursor<'a> {
             stack,
             registers: UnwindRegsX86_64::new(stack.ip, stack.sp, stack.bp),
             was_interrupted: true,
+            left_the_copy: false,
         }
     }
 
     /// An address within the instruction that the frame is at.
     pub(super) fn address(&self) -> u64 {
         (self.registers.ip()).wrapping_sub((!self.was_interrupted).into())
+    }
+
+    /// Whether the last step needed a part of the stack that was not copied.
+    pub(super) fn left_the_copy(&self) -> bool {
+        self.left_the_copy
     }
 
     /// Moves to the caller, by the rules of the file that is loaded at `base`, if there are any.
@@ -75,12 +85,18 @@ impl<'a> Cursor<'a> {
         base: u64,
         cache: &mut Cache,
     ) -> Option<()> {
+        self.left_the_copy = false;
         if let Some(interrupted) = self.behind_signal() {
             // The handler may have a stack of its own, so this step can go either way.
             (self.registers, self.was_interrupted) = (interrupted, true);
             return Some(());
         }
         let before = self.registers.sp();
+        let mut read = |address: u64| {
+            let word = word(self.stack, address);
+            self.left_the_copy |= word.is_none() && address.wrapping_sub(before) < LARGEST_STACK;
+            word
+        };
         match rules.filter(|_| self.stack.is_64_bit) {
             Some(Rules(unwinder)) => {
                 let relative = self.registers.ip().wrapping_sub(base);
@@ -88,15 +104,15 @@ impl<'a> Cursor<'a> {
                     true => FrameAddress::from_instruction_pointer(relative),
                     false => FrameAddress::from_return_address(relative)?,
                 };
-                let mut read = |address| word(self.stack, address).ok_or(());
+                let mut read = |address| read(address).ok_or(());
                 let caller = unwinder.unwind_frame(address, &mut self.registers, cache, &mut read);
                 self.registers.set_ip(caller.ok()??);
             }
             None => {
                 let size = word_size(self.stack) as u64;
                 let bp = self.registers.bp() & u64::MAX >> (64 - 8 * size);
-                let saved_bp = word(self.stack, bp)?;
-                let ip = word(self.stack, bp.checked_add(size)?)?;
+                let saved_bp = read(bp)?;
+                let ip = read(bp.checked_add(size)?)?;
                 self.registers = UnwindRegsX86_64::new(ip, bp.checked_add(2 * size)?, saved_bp);
             }
         }
@@ -182,6 +198,22 @@ mod tests {
             Vec::from_iter(std::iter::from_fn(step)),
             [0x600, 0x700, 0x800]
         );
+    }
+
+    #[test]
+    fn the_end_of_the_copy_is_not_the_end_of_the_stack() {
+        for (bp, is_cut) in [(0x9000, true), (0, false), (0xf000_0000, false)] {
+            let stack = Stack {
+                sp: 0x1000,
+                start: 0x1000,
+                bytes: vec![0; 64],
+                bp,
+                ..Stack::default()
+            };
+            let mut cursor = Cursor::new(&stack);
+            assert_eq!(cursor.step(None, 0, &mut Cache::new()), None);
+            assert_eq!(cursor.left_the_copy(), is_cut);
+        }
     }
 
     #[test]
