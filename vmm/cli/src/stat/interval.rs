@@ -48,14 +48,14 @@ struct Figure {
     estimated: bool,
 }
 
-/// The four times, in seconds, make up the whole.
+/// The four times, in seconds, make up the whole. They are `None` if the VM did not answer.
 #[derive(Serialize)]
 struct Vcpu {
-    running: f64,
-    polling: f64,
-    halted: f64,
-    queued: f64,
-    successful_polls: u64,
+    running: Option<f64>,
+    polling: Option<f64>,
+    halted: Option<f64>,
+    queued: Option<f64>,
+    successful_polls: Option<u64>,
     exits: BTreeMap<String, u64>,
 }
 
@@ -178,12 +178,14 @@ impl Interval {
         let rows = self.vms.iter().flat_map(|vm| {
             vm.vcpus.iter().enumerate().map(|(id, vcpu)| {
                 let times = [vcpu.running, vcpu.polling, vcpu.halted, vcpu.queued];
-                let [running, polling, halted, queued] = times.map(|time| format!("{time:.3}s"));
+                let [running, polling, halted, queued] =
+                    times.map(|time| time.map_or("-".into(), |time| format!("{time:.3}s")));
                 let exits = grouped(
                     vcpu.exits
                         .values()
                         .fold(0, |sum, count| count.saturating_add(sum)),
                 );
+                let knows_exits = vm.exits_are_traced || vcpu.running.is_some();
                 [
                     vm.name.to_string(),
                     id.to_string(),
@@ -191,7 +193,7 @@ impl Interval {
                     polling,
                     halted,
                     queued,
-                    exits,
+                    if knows_exits { exits } else { "-".into() },
                     vcpu.reasons(),
                 ]
             })
@@ -261,7 +263,9 @@ impl Figure {
 impl Vcpu {
     fn between((now, earlier): (&VcpuStats, &VcpuStats)) -> Self {
         let growth = |field: fn(&VcpuStats) -> u64| field(now).saturating_sub(field(earlier));
-        let seconds = |nanoseconds| Duration::from_nanos(nanoseconds).as_secs_f64();
+        let was_read = now.time != earlier.time;
+        let seconds =
+            |nanoseconds| was_read.then(|| Duration::from_nanos(nanoseconds).as_secs_f64());
         let (on_a_cpu, queued) = (growth(|stats| stats.running), growth(|stats| stats.queued));
         let polling = growth(|stats| stats.polling).min(on_a_cpu);
         let exits = now.exits.iter().map(|(reason, count)| {
@@ -279,7 +283,7 @@ impl Vcpu {
                     .saturating_sub(queued),
             ),
             queued: seconds(queued),
-            successful_polls: growth(|stats| stats.successful_polls),
+            successful_polls: was_read.then(|| growth(|stats| stats.successful_polls)),
             exits: exits.filter(|(_, count)| *count > 0).collect(),
         }
     }
@@ -314,6 +318,20 @@ mod tests {
             serde_json::from_value(serde_json::json!({"event": "cycles", "counts": counts}))
                 .unwrap(),
         ]
+    }
+
+    #[test]
+    fn a_vm_that_did_not_answer_has_no_times() {
+        let totals = Totals {
+            vcpus: vec![VcpuStats::default()],
+            ..Default::default()
+        };
+        let mut interval = Interval::new(Duration::from_secs(1));
+        interval.add_vm(&"a".parse().unwrap(), &totals, &totals, false);
+        let table = interval.vcpus_table();
+        assert!(table.replace(' ', "").ends_with("a0-----\n"), "{table}");
+        let json = serde_json::to_value(&interval).unwrap();
+        assert!(json["vms"][0]["vcpus"][0]["halted"].is_null());
     }
 
     #[test]
