@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use tallyvm_machine::VcpuStats;
 use tallyvm_machine::control::Name;
 use vpmu_capture::{Count, Event, EventCounts};
@@ -20,7 +20,8 @@ pub(crate) struct Interval {
     seconds: f64,
     vms: Vec<Vm>,
     /// By event. It is empty unless the whole host was counted.
-    host: BTreeMap<String, Figure>,
+    #[serde(serialize_with = "as_map")]
+    host: Vec<(String, Figure)>,
 }
 
 #[derive(Serialize)]
@@ -65,7 +66,7 @@ impl Interval {
             version: JSON_VERSION,
             seconds: length.as_secs_f64(),
             vms: Vec::new(),
-            host: BTreeMap::new(),
+            host: Vec::new(),
         }
     }
 
@@ -76,10 +77,15 @@ impl Interval {
             ..
         } in by_state(totals, earlier)
         {
-            (self.host.entry(event))
-                .and_modify(|sum| *sum = sum.join(outside_guests, u64::saturating_add))
-                .or_insert(outside_guests);
+            match self.of_host(&event) {
+                Some(sum) => *sum = sum.join(outside_guests, u64::saturating_add),
+                None => self.host.push((event, outside_guests)),
+            }
         }
+    }
+
+    fn of_host(&mut self, event: &str) -> Option<&mut Figure> {
+        (self.host.iter_mut()).find_map(|(name, figure)| (name == event).then_some(figure))
     }
 
     /// If its hypervisor's work was counted as part of a host, that must have been added before.
@@ -92,7 +98,7 @@ impl Interval {
     ) {
         let events = by_state(&totals.events, &earlier.events);
         for counts in events.iter().filter(|_| is_part_of_host) {
-            if let Some(rest) = self.host.get_mut(&counts.event) {
+            if let Some(rest) = self.of_host(&counts.event) {
                 *rest = rest.join(counts.hypervisor, u64::saturating_sub);
             }
         }
@@ -124,7 +130,9 @@ impl Interval {
             .iter()
             .flat_map(|vm| &vm.events)
             .flat_map(ByState::figures);
-        let figures: Vec<_> = figures.chain(self.host.values().copied()).collect();
+        let figures: Vec<_> = figures
+            .chain(self.host.iter().map(|(_, figure)| *figure))
+            .collect();
         let caveats = [
             (
                 figures.iter().any(|figure| figure.estimated),
@@ -212,6 +220,10 @@ impl Interval {
             rows,
         )
     }
+}
+
+fn as_map<S: Serializer>(pairs: &[(String, Figure)], to: S) -> Result<S::Ok, S::Error> {
+    to.collect_map(pairs.iter().map(|(event, figure)| (event, figure)))
 }
 
 fn by_state(totals: &[EventCounts], earlier: &[EventCounts]) -> Vec<ByState> {
@@ -318,6 +330,20 @@ mod tests {
             serde_json::from_value(serde_json::json!({"event": "cycles", "counts": counts}))
                 .unwrap(),
         ]
+    }
+
+    #[test]
+    fn the_hosts_events_keep_their_order() {
+        let totals = ["instructions", "cycles"].map(|event| EventCounts {
+            event: event.into(),
+            ..Default::default()
+        });
+        let mut interval = Interval::new(Duration::from_secs(1));
+        interval.add_host(&totals, &totals);
+        let table = interval.events_table();
+        assert!(table.find("instructions") < table.find("cycles"), "{table}");
+        let json = serde_json::to_value(&interval).unwrap();
+        assert_eq!(json["host"]["cycles"]["count"], 0);
     }
 
     #[test]
