@@ -76,6 +76,14 @@ impl Destination {
         let path = self.path.display();
         match &outcome {
             Ok(Totals {
+                samples: 0,
+                lost: 0,
+                ..
+            }) => log::warn!(
+                "0 samples are in {path}: the VM was idle, or the event did not occur often enough; \
+                 `tallyvm stat NAME -e EVENT` counts it"
+            ),
+            Ok(Totals {
                 samples, lost: 0, ..
             }) => log::info!("{samples} samples are in {path}"),
             Ok(Totals { samples, lost, .. }) => {
