@@ -70,6 +70,10 @@ fn main() -> ExitCode {
         .is_some_and(|word| word == "run" || word == "lab");
     let failure = |usual| ExitCode::from(if wraps_a_command { OWN_FAILURE } else { usual });
 
+    if let Some(advice) = vms::advice_on_a_command(std::env::args_os()) {
+        log::error!("{advice}");
+        return failure(2);
+    }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => match error.to_string().strip_prefix("error: ") {

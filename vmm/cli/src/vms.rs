@@ -1,5 +1,6 @@
 //! Finds the VMs that a command is about, and gets in touch with them.
 
+use std::ffi::OsString;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
@@ -56,6 +57,27 @@ pub(crate) fn labs_are_the_hosts() -> bool {
 fn has_started(vm: &Vm) -> Result<bool, control::Error> {
     let response = vm.ask(&Request::Status, TIME_FOR_STATUS)?;
     Ok(matches!(response, Response::Status(status) if status.started))
+}
+
+/// What to tell someone who has given `record` or `stat` a command after `--`, as perf takes one.
+pub(crate) fn advice_on_a_command(
+    mut words: impl Iterator<Item = OsString>,
+) -> Option<&'static str> {
+    let advice = match words.nth(1)?.to_str()? {
+        "record" => {
+            "record takes the names of running VMs, not a command; to profile a command, use \
+             `tallyvm run --record FILE -- COMMAND`"
+        }
+        "stat" => {
+            "stat takes the names of running VMs, not a command; to count a command's events, use \
+             `tallyvm run --vpmu -- perf stat COMMAND`"
+        }
+        _ => return None,
+    };
+    let first = words.skip_while(|word| word != "--").nth(1)?;
+    let name = first.to_str().and_then(|word| word.parse().ok());
+    name.is_none_or(|name| find(&name).is_err())
+        .then_some(advice)
 }
 
 #[derive(clap::Args)]
@@ -133,4 +155,22 @@ pub(crate) fn greet_all<T: Send + 'static>(
         }
     });
     Ok(greeted)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_in_place_of_a_name_is_sent_to_run() {
+        let advice = |line: &str| advice_on_a_command(line.split(' ').map(Into::into));
+        assert!(
+            advice("tallyvm record -o z -- ./prog 1").is_some_and(|it| it.contains("run --record"))
+        );
+        assert!(advice("tallyvm stat -- ./prog").is_some_and(|it| it.contains("perf stat")));
+        assert_eq!(
+            advice("tallyvm stat web").or(advice("tallyvm run -- ./prog")),
+            None
+        );
+    }
 }
