@@ -54,6 +54,11 @@ pub(crate) fn tests() -> Vec<Test> {
             Needs::Counters,
             only_cut_stacks_are_marked,
         ),
+        shared(
+            "a_recording_may_go_to_stdout",
+            Needs::Counters,
+            a_recording_may_go_to_stdout,
+        ),
         shared("stat_counts_by_state", Needs::Lab, stat_counts_by_state),
         shared(
             "hostile_names_stay_text",
@@ -191,6 +196,15 @@ fn only_cut_stacks_are_marked(guest: &mut Guest) {
     assert!(
         whole.total() > 0 && whole.with("[truncated]").total() == 0,
         "{whole:?}"
+    );
+}
+
+fn a_recording_may_go_to_stdout(guest: &mut Guest) {
+    let record = format!("tallyvm record {} --duration 500ms -o -", guest.name());
+    let report = host::sh(&format!("{record} | tallyvm report /dev/stdin"));
+    assert!(
+        report.contains("samples") && !report.contains("cut short"),
+        "{report}"
     );
 }
 

@@ -66,6 +66,15 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
         Some(path) => format!("cannot write {}", path.display()),
         None => "cannot write to standard output".into(),
     })?;
+    if let Some(path) = output.filter(|_| args.format.is_none() && format == Format::Text)
+        && path.extension().is_some_and(|extension| extension != "txt")
+    {
+        log::warn!(
+            "{} holds text, since its extension names no format; use .svg for a flame graph, \
+             .folded, .pb.gz or .data, or give --format",
+            path.display()
+        );
+    }
     let mismatches = store.mismatches();
     for mismatch in &mismatches {
         log::error!("{mismatch}");

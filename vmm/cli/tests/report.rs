@@ -90,6 +90,16 @@ fn the_extension_picks_the_format_and_the_file_is_private() {
 }
 
 #[test]
+fn an_unknown_extension_gets_text_and_a_hint() {
+    let folder = Folder::new();
+    let (status, _, errors) = folder.report("rec -o x.png");
+    assert!(status == 0 && errors.contains(".svg"), "{errors}");
+    for args in ["rec -o x.txt", "rec -o x", "rec -o x.png --format text"] {
+        assert_eq!(folder.report(args).2, "");
+    }
+}
+
+#[test]
 fn mistakes_are_explained_and_spare_the_recording() {
     let folder = Folder::new();
     symlink("rec", folder.0.path().join("link")).unwrap();

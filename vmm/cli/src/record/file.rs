@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -29,11 +30,25 @@ impl Destination {
     }
 
     pub(crate) fn create(path: &Path, option: &str) -> anyhow::Result<(Self, File)> {
+        Self::create_with(path, option, Self::open)
+    }
+
+    pub(crate) fn standard_output(option: &str) -> anyhow::Result<(Self, File)> {
+        Self::create_with("standard output".as_ref(), option, |_| {
+            Ok(io::stdout().as_fd().try_clone_to_owned()?.into())
+        })
+    }
+
+    fn create_with(
+        path: &Path,
+        option: &str,
+        open: fn(&mut Self) -> io::Result<File>,
+    ) -> anyhow::Result<(Self, File)> {
         // Past `ulimit -f`, a write is to fail rather than to kill the process, which may be a VM.
         signal_hook::flag::register(libc::SIGXFSZ, Arc::new(AtomicBool::new(false)))
             .context("cannot catch signals")?;
         let mut destination = Self::named(path);
-        let file = (destination.open()).map_err(|error| {
+        let file = open(&mut destination).map_err(|error| {
             anyhow!(
                 "cannot write {}: {error}; give {option} another path",
                 path.display()

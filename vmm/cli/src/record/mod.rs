@@ -45,7 +45,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "DIR")]
     symbols: Option<PathBuf>,
 
-    /// The recording. One that is there already is kept as FILE.old
+    /// The recording, or - for standard output. One that is there already is kept as FILE.old
     #[arg(long, short, value_name = "FILE")]
     output: PathBuf,
 }
@@ -64,7 +64,10 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     };
     let mut until = Until::signalled()?;
     let named = args.vms.named(|| until.is_reached())?;
-    let (mut destination, file) = Destination::create(&args.output, "-o")?;
+    let (mut destination, file) = match args.output.as_os_str() == "-" {
+        true => Destination::standard_output("-o")?,
+        false => Destination::create(&args.output, "-o")?,
+    };
     let mut session = Session::new(sampling, file, warn)?;
     if args.vms.all {
         session.attach_all()?;
