@@ -139,11 +139,11 @@ fn stock_guests() -> Vec<Test> {
             ));
         }
     }
-    // Without IBRS, which the lab's CPU lacks, Skylake has only this against Retbleed.
-    for (cpu, mitigation) in [("skylake", "stuff"), ("sapphire-rapids", "auto")] {
+    // Linux warns of Retbleed on a Skylake without IBRS, which the lab's CPU lacks.
+    for (cpu, mitigations) in [("skylake", "off"), ("sapphire-rapids", "auto")] {
         tests.extend(in_one_guest(
             cpu,
-            &format!("--cpus 2 --vpmu=cpu={cpu} --append retbleed={mitigation}"),
+            &format!("--cpus 2 --vpmu=cpu={cpu} --append mitigations={mitigations}"),
             &[NAMED_CPU, LAST],
         ));
     }
