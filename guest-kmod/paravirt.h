@@ -7,6 +7,8 @@
 
 #define VPMU_PV_SIGNATURE	"tallyvm vPMU"
 #define VPMU_PV_COUNTERS	16
+/* In ECX of the second leaf. */
+#define VPMU_PV_CAN_TRACE	1
 
 /* The doorbell's value is the page's address, the length of its commands, and this. */
 #define VPMU_PV_RESUME		1
@@ -15,6 +17,7 @@
 #define VPMU_PV_PROBE		1
 #define VPMU_PV_START		2
 #define VPMU_PV_STOP		3
+#define VPMU_PV_TRACE		4
 
 /* Their statuses. */
 #define VPMU_PV_DONE		0
@@ -58,6 +61,24 @@ struct vpmu_pv_stop {
 	__u32 reserved;
 };
 
+/* Room for so many records, each a branch's source and target, at a physical address. */
+struct vpmu_pv_span {
+	__u64 address;
+	__u64 records;
+};
+
+struct vpmu_pv_trace {
+	struct vpmu_pv_head head;
+	__u32 rings;
+	__u32 reserved;
+	struct vpmu_pv_span spans[];
+};
+
+struct vpmu_pv_trace_reading {
+	__u64 recorded;
+	__u64 dropped;
+};
+
 struct vpmu_pv_reading {
 	__u64 count;
 	__u64 counted_ns;
@@ -67,7 +88,8 @@ struct vpmu_pv_reading {
 struct vpmu_pv_page {
 	__u64 interrupted;
 	struct vpmu_pv_reading readings[VPMU_PV_COUNTERS];
-	__u8 reserved[632];
+	struct vpmu_pv_trace_reading trace;
+	__u8 reserved[616];
 	__u8 commands[3072];
 };
 

@@ -14,6 +14,7 @@ mod table;
 mod terminal;
 mod text;
 mod top;
+mod trace;
 mod units;
 mod until;
 mod vms;
@@ -49,6 +50,8 @@ enum Command {
     Record(record::Args),
     /// Turn a recording into a report, a flame graph, or a file for pprof or perf
     Report(report::Args),
+    /// Print the branches that a guest takes
+    Trace(trace::Args),
     /// Say what this host can do, and how to mend each lack
     Doctor(doctor::Args),
     /// Run a command on an emulated KVM host
@@ -93,6 +96,7 @@ fn main() -> ExitCode {
         Command::Top(args) => top::run(&args),
         Command::Record(args) => record::run(&args),
         Command::Report(args) => report::run(&args),
+        Command::Trace(args) => trace::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Lab(args) => lab::run(args),
     };

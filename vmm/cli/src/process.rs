@@ -30,3 +30,10 @@ pub(crate) fn fatal_signals() -> Vec<i32> {
     signals.extend((!is_under_nohup).then_some(libc::SIGHUP));
     signals
 }
+
+/// Whether a client that says nothing else has shut its side down.
+pub(crate) fn has_hung_up(stream: &impl std::os::fd::AsFd) -> bool {
+    use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+    let mut stream = [PollFd::new(stream.as_fd(), PollFlags::POLLIN)];
+    poll(&mut stream, PollTimeout::ZERO) == Ok(1)
+}

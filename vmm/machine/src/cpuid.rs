@@ -38,6 +38,7 @@ pub(crate) fn supported(kvm: &Kvm) -> Result<Cpuid> {
     });
     let mut cpuid = Cpuid(leaves.collect());
     cpuid.hide_pmu();
+    crate::patch::hide_conflicting_features(&mut cpuid);
     cpuid.leaf(FEATURES).ecx |= ECX_HYPERVISOR;
     if kvm.check_extension(Cap::TscDeadlineTimer) {
         cpuid.leaf(FEATURES).ecx |= ECX_TSC_DEADLINE;

@@ -40,6 +40,15 @@ pub enum Error {
     /// A vCPU did not take an order.
     #[error("the machine has ended, or one of its vCPUs does not answer")]
     Unresponsive,
+    /// Linux cannot be traced while it patches its own text.
+    #[error("the guest has not booted yet; try again when it has")]
+    Booting,
+    /// The guest's processes cannot be told apart.
+    #[error("the guest is not a Linux with BTF, so its processes are unknown; leave --pid out")]
+    NoProcesses,
+    /// A machine has one trace at a time.
+    #[error("it is being traced already; end that trace first")]
+    Traced,
     /// A call to the host failed.
     #[error("cannot {action}")]
     #[expect(missing_docs, reason = "the message shows what each field is")]

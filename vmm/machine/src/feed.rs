@@ -24,19 +24,21 @@ const QUEUED_PER_VCPU: usize = 64;
 /// What a machine's feeds share.
 #[derive(Default)]
 pub(crate) struct Feeds {
-    /// It holds some megabytes, which go when the last feed does.
+    /// It holds some megabytes, which go with its last user.
     inspector: Mutex<Weak<Inspector>>,
     opened: AtomicU64,
 }
 
 impl Feeds {
+    pub(crate) fn inspector(&self) -> Arc<Inspector> {
+        let mut shared = lock(&self.inspector);
+        let inspector = shared.upgrade().unwrap_or_default();
+        *shared = Arc::downgrade(&inspector);
+        inspector
+    }
+
     pub(crate) fn open(&self, vcpus: &[Mailbox], memory: &GuestMemoryMmap) -> Result<Feed> {
-        let inspector = {
-            let mut shared = lock(&self.inspector);
-            let inspector = shared.upgrade().unwrap_or_default();
-            *shared = Arc::downgrade(&inspector);
-            inspector
-        };
+        let inspector = self.inspector();
         // Here, rather than on a vCPU at its first sample.
         inspector.learn(memory, &vcpus[0].ask(Order::ReadState)?);
 

@@ -15,15 +15,17 @@ use vmm_sys_util::signal::Killable;
 
 use crate::boot::{self, Kernel};
 use crate::config::{Config, Exit, MAX_CPUS, Share};
-use crate::devices::Bus;
 use crate::devices::pci::{self, PciBus};
 use crate::devices::platform::Platform;
 use crate::devices::serial::Serial;
 use crate::devices::virtio::{Console, Device, FileSystem};
+use crate::devices::{Bus, lock};
 use crate::ending::{Ending, ServerWatch};
 use crate::error::{Context, Error, Result};
 use crate::feed::{Feed, Feeds};
+use crate::follow::{LastBranch, Trace, Traces};
 use crate::memory::Memory;
+use crate::patch::Hooks;
 use crate::vcpu::orders::{self, Inbox, Mailbox, Order};
 use crate::vcpu::stats::VcpuStats;
 use crate::vcpu::{self, Board, kick};
@@ -41,6 +43,9 @@ pub struct Handle {
     vcpus: Vec<Mailbox>,
     memory: Weak<GuestMemoryMmap>,
     feeds: Arc<Feeds>,
+    traces: Arc<Traces>,
+    hooks: Arc<Hooks>,
+    is_linux: bool,
 }
 
 impl Handle {
@@ -73,6 +78,20 @@ impl Handle {
         self.feeds.open(&self.vcpus, &memory)
     }
 
+    /// Follows every vCPU, or only the user mode of one process, and gives their branches.
+    pub fn trace(&self, pid: Option<u32>) -> Result<Trace> {
+        let memory = self.memory.upgrade().ok_or(Error::Unresponsive)?;
+        let linux = self.is_linux.then(|| self.feeds.inspector());
+        self.traces.open(&self.vcpus, memory, linux, pid)
+    }
+
+    /// Each vCPU's last branches, once a machine has ended during a trace of the host's or its own.
+    pub fn last_branches(&self) -> Vec<LastBranch> {
+        let mut branches = lock(&self.traces.last_branches).clone();
+        branches.sort_by_key(|last| last.vcpu);
+        branches
+    }
+
     /// How the vPMU has fared so far.
     pub fn vpmu(&self) -> Option<VpmuStatus> {
         self.vpmu.as_ref().map(|vpmu| vpmu.status())
@@ -80,9 +99,10 @@ impl Handle {
 
     /// Whether RDPMC works in the guest's user mode. That is known once its PMU driver is up.
     pub fn serves_user_rdpmc(&self) -> bool {
-        self.vpmu
-            .as_ref()
-            .is_some_and(|vpmu| vpmu.serves_user_rdpmc())
+        // While a handler is being stepped, other vCPUs' faults are not caught.
+        self.hooks
+            .for_rdpmc()
+            .is_some_and(|hook| hook.prologue().is_some())
     }
 }
 
@@ -115,7 +135,7 @@ impl Machine {
         add_chipset(&vm, is_linux)?;
         let mut cpuid = cpuid::supported(&kvm)?;
         let vpmu = (config.vpmu.as_ref())
-            .map(|options| vpmu::Shared::attach(options, kernel.kind(), &vm, &mut cpuid))
+            .map(|options| vpmu::Shared::attach(options, is_linux, &vm, &mut cpuid))
             .transpose()?;
         let vcpus = (0..config.cpus)
             .map(|id| vcpu::create(&vm, id, &cpuid::for_vcpu(&cpuid, id, config.cpus)?))
@@ -149,8 +169,15 @@ impl Machine {
             vcpus: mailboxes,
             memory: Arc::downgrade(&memory),
             feeds: Arc::default(),
+            traces: Arc::default(),
+            hooks: Arc::default(),
+            is_linux,
         };
         let board = Arc::new(Board {
+            feeds: handle.feeds.clone(),
+            traces: handle.traces.clone(),
+            hooks: handle.hooks.clone(),
+            is_linux,
             vm,
             memory,
             bus,
@@ -188,7 +215,7 @@ impl Machine {
                 .name(format!("vcpu{id}"))
                 .spawn(move || {
                     let _alive = alive;
-                    run_vcpu(vcpu, inbox, &board);
+                    run_vcpu(id as u16, vcpu, inbox, &board);
                 });
             match thread.to("start a vCPU thread") {
                 Ok(thread) => threads.push(thread),
@@ -241,8 +268,10 @@ impl Devices {
 }
 
 /// Sees to it that the machine ends with its vCPU, however that ends.
-fn run_vcpu(vcpu: VcpuFd, inbox: Inbox, board: &Board) {
-    match catch_unwind(AssertUnwindSafe(|| vcpu::run(vcpu, inbox, board))).map(Result::transpose) {
+fn run_vcpu(id: u16, vcpu: VcpuFd, inbox: Inbox, board: &Board) {
+    match catch_unwind(AssertUnwindSafe(|| vcpu::run(id, vcpu, inbox, board)))
+        .map(Result::transpose)
+    {
         Ok(Some(outcome)) => board.ending.reach(outcome),
         Ok(None) => {}
         Err(panic) => {

@@ -11,6 +11,7 @@ mod count;
 mod error;
 mod event;
 mod exits;
+mod names;
 mod probe;
 mod record;
 mod threads;
@@ -18,6 +19,7 @@ mod threads;
 pub use count::{Count, EventCounts, Meter};
 pub use error::Error;
 pub use event::Event;
+pub use names::Namer;
 pub use record::{Options, Rate, Recorder, Target, Totals};
 pub use threads::OWN_THREADS;
 

@@ -1,6 +1,7 @@
 //! The virtual counters: each is a stored value plus the progress of its event's stream.
 
 use crate::event::{Event, Rings};
+use crate::follow::Retired;
 use crate::layout::{CounterId, Layout};
 use crate::mux::Multiplexer;
 
@@ -96,7 +97,7 @@ impl Bank {
         self.overflows.unsignalled = 0;
     }
 
-    fn events(&self) -> impl Iterator<Item = Event> + Clone {
+    pub(crate) fn events(&self) -> impl Iterator<Item = Event> + Clone {
         let programs = self.counters.iter().filter_map(|counter| counter.program);
         programs.map(|program| program.event)
     }
@@ -134,15 +135,14 @@ impl Bank {
         self.events().any(Event::is_instructions)
     }
 
-    /// Counts an instruction that the hardware did not see.
-    pub(crate) fn retire(&mut self, mux: &Multiplexer, ring: Rings) {
+    /// Counts instructions that the hardware did not see.
+    pub(crate) fn retire(&mut self, mux: &Multiplexer, ring: Rings, retired: Retired) {
         // Without a meter the count is missing, and a few stray credits would hide that.
-        let counts = |Program { event, .. }| {
-            event.is_instructions() && event.rings.contains(ring) && mux.is_metered(event)
-        };
+        let counts = |event: &Event| event.rings.contains(ring) && mux.is_metered(*event);
         for counter in &mut self.counters {
-            if counter.program.is_some_and(counts) {
-                counter.add(1, &mut self.overflows);
+            let event = counter.program.map(|program| program.event).filter(counts);
+            if let Some(events) = event.and_then(|event| event.within(retired)) {
+                counter.add(events, &mut self.overflows);
             }
         }
     }

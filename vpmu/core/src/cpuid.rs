@@ -2,7 +2,7 @@
 
 use crate::bank::COUNTER_WIDTH;
 use crate::event::Vendor;
-use crate::layout::Layout;
+use crate::layout::{BranchTrace, Layout};
 use crate::model::intel;
 use crate::paravirt;
 
@@ -134,7 +134,17 @@ impl Cpuid {
                 const VERSION: u32 = 2;
                 let events = intel::EVENTS.len() as u32;
                 self.extend_to(VENDOR, INTEL_PERFMON);
-                self.leaf(FEATURES).ecx |= ECX_PDCM;
+                let features = self.leaf(FEATURES);
+                features.ecx |= ECX_PDCM;
+                if let Some(format) = layout.branch_trace {
+                    features.edx |= EDX_DS;
+                    features.ecx |= ECX_DS_CPL;
+                    features.ecx |= if format == BranchTrace::Wide {
+                        ECX_DTES64
+                    } else {
+                        0
+                    };
+                }
                 self.leaf(STRUCTURED_FEATURES).ecx &= !ECX_BUS_LOCK_DETECT;
                 let perfmon = self.leaf(INTEL_PERFMON);
                 perfmon.eax = VERSION | general << 8 | COUNTER_WIDTH << 16 | events << 24;
@@ -152,7 +162,7 @@ impl Cpuid {
     }
 
     /// Describes a paravirtual PMU with so many counters, and no other PMU.
-    pub fn advertise_paravirt(&mut self, counters: u8) {
+    pub fn advertise_paravirt(&mut self, counters: u8, can_trace: bool) {
         self.hide_pmu();
         let signature = self.leaf(PARAVIRT);
         signature.eax = PARAVIRT + 1;
@@ -161,6 +171,7 @@ impl Cpuid {
         let features = self.leaf(PARAVIRT + 1);
         features.eax = paravirt::DOORBELL;
         features.ebx = counters.into();
+        features.ecx = can_trace.into();
     }
 
     /// Changes the vendor, family and model. The features stay the host's.

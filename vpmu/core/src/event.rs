@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::follow::Retired;
+
 /// Whose PMU, or whose event encodings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Vendor {
@@ -122,7 +124,7 @@ impl EventKind {
 
 bitflags::bitflags! {
     /// The guest's privilege levels.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Rings: u8 {
         /// Ring 0.
         const KERNEL = 1;
@@ -150,6 +152,19 @@ pub struct Event {
 impl Event {
     pub(crate) fn is_instructions(self) -> bool {
         self.kind == EventKind::Architectural(Architectural::Instructions)
+    }
+
+    pub(crate) fn is_credited_in(self, ring: Rings) -> bool {
+        self.rings.contains(ring) && self.within(Retired::ONE).is_some()
+    }
+
+    /// How often it happened in these instructions, if a follower can know that.
+    pub(crate) fn within(self, retired: Retired) -> Option<u64> {
+        match self.kind {
+            EventKind::Architectural(Architectural::Instructions) => Some(retired.instructions),
+            EventKind::Architectural(Architectural::Branches) => Some(retired.branches),
+            _ => None,
+        }
     }
 }
 

@@ -21,6 +21,15 @@ impl CounterId {
     }
 }
 
+/// The layout of Intel's debug store area.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BranchTrace {
+    /// 64-bit words in every mode, which CPUID's DTES64 promises and Linux requires.
+    Wide,
+    /// 32-bit words outside long mode.
+    ByMode,
+}
+
 /// The shape of a virtual PMU, which is the same on all of a VM's vCPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
@@ -29,6 +38,7 @@ pub struct Layout {
     pub(crate) fixed: u8,
     /// CPUID.0AH:EBX: a set bit hides one of Intel's architectural events.
     pub(crate) hidden_events: u32,
+    pub(crate) branch_trace: Option<BranchTrace>,
 }
 
 impl Layout {
@@ -61,7 +71,22 @@ impl Layout {
             general: general.clamp(*range.start(), *range.end()),
             fixed,
             hidden_events,
+            branch_trace: None,
         }
+    }
+
+    /// The same with a branch trace store, if it is Intel's. That takes a [follower](crate::Followed).
+    pub fn with_branch_trace(self, format: BranchTrace) -> Self {
+        let branch_trace = (self.vendor == Vendor::Intel).then_some(format);
+        Self {
+            branch_trace,
+            ..self
+        }
+    }
+
+    /// Whether IA32_MISC_ENABLE should offer BTS.
+    pub fn has_branch_trace(&self) -> bool {
+        self.branch_trace.is_some()
     }
 
     /// Whose PMU this is.

@@ -26,6 +26,10 @@ pub enum LossKind {
     Throttled,
     /// An overflow interrupt was held back by the rate cap.
     RateCapped,
+    /// A follower ran some of the guest's code, in which the event was not counted.
+    Followed,
+    /// The guest's trace buffer had no place for a branch.
+    BranchesDropped,
 }
 
 /// Losses that the VMM has not collected yet, each kept once so that the list stays short.

@@ -6,7 +6,8 @@
 use std::time::{Duration, Instant};
 
 use crate::estimate::Estimator;
-use crate::event::Event;
+use crate::event::{Event, Rings};
+use crate::follow::Retired;
 use crate::loss::{LossKind, Losses};
 use crate::source::{Health, Meter, NO_ALARM, Refusal, Source};
 
@@ -119,6 +120,19 @@ impl Multiplexer {
     /// What the last [`Self::read_active`] added to the total, if all of it was measured.
     pub(crate) fn measured(&self, event: Event) -> Option<u64> {
         self.stream(event)?.measured
+    }
+
+    /// Notes that active events which a follower cannot count are short in `ring`.
+    pub(crate) fn note_followed(&mut self, ring: Rings) {
+        for &Stream { event, .. } in self
+            .streams
+            .iter()
+            .filter(|stream| stream.active && stream.is_metered())
+        {
+            if event.rings.contains(ring) && event.within(Retired::ONE).is_none() {
+                self.losses.note(LossKind::Followed, Some(event));
+            }
+        }
     }
 
     /// Whether the source has the event at all, though it may have no counter for it now.

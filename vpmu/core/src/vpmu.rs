@@ -4,17 +4,20 @@ use std::time::Instant;
 
 use crate::bank::Bank;
 use crate::event::Rings;
+use crate::follow::{Branch, Followed, Headroom, LinearMemory, Retired};
 use crate::interrupt::{InterruptSink, Pacer, Verdict};
-use crate::layout::Layout;
-use crate::loss::Loss;
+use crate::layout::{BranchTrace, Layout};
+use crate::loss::{Loss, LossKind};
 use crate::model::{self, Fault, Model};
 use crate::mux::Multiplexer;
 use crate::source::Source;
+use crate::store::BranchStore;
 
 /// One vCPU's PMU. Every method is for that vCPU's thread, between two runs of the guest.
 pub struct Vpmu {
     model: Box<dyn Model>,
     bank: Bank,
+    store: BranchStore,
     mux: Multiplexer,
     pacer: Pacer,
     /// Whether a write since the last entry left the PMU running, as a handler's last one does.
@@ -27,6 +30,7 @@ impl Vpmu {
         Self {
             model: model::new(layout),
             bank: Bank::new(&layout),
+            store: BranchStore::new(layout.branch_trace == Some(BranchTrace::Wide)),
             mux: Multiplexer::new(source),
             pacer: Pacer::default(),
             restarted: false,
@@ -36,13 +40,14 @@ impl Vpmu {
     /// The guest's RDMSR.
     pub fn read_msr(&mut self, msr: u32) -> Result<u64, Fault> {
         self.bank.advance(&mut self.mux);
-        self.model.read(&self.bank, msr)
+        self.model.read(&self.bank, &self.store, msr)
     }
 
     /// The guest's WRMSR.
     pub fn write_msr(&mut self, msr: u32, value: u64) -> Result<(), Fault> {
         self.bank.advance(&mut self.mux);
-        self.model.write(&mut self.bank, msr, value)?;
+        self.model
+            .write(&mut self.bank, &mut self.store, msr, value)?;
         self.reprogram();
         self.restarted |= !self.model.is_frozen();
         Ok(())
@@ -63,7 +68,7 @@ impl Vpmu {
     /// Counts an instruction that the VMM carried out, and the hardware so never saw.
     /// Call it after the instruction's effect: a WRMSR that starts a counter counts itself.
     pub fn retire(&mut self, ring: Rings) {
-        self.bank.retire(&self.mux, ring);
+        self.bank.retire(&self.mux, ring, Retired::ONE);
     }
 
     /// Looks for overflows and losses. Call it when an alarm has brought the vCPU out.
@@ -85,6 +90,10 @@ impl Vpmu {
         }
         if std::mem::take(&mut self.restarted) {
             self.pacer.serviced(now);
+        }
+        // Held back, this one would cost records; and it costs the host no interrupt of its own.
+        if self.store.take_interrupt() {
+            sink.raise()?;
         }
         let retry = self.interrupt(now, sink)?;
         self.mux
@@ -122,5 +131,57 @@ impl Vpmu {
                 Ok(None)
             }
         }
+    }
+}
+
+impl Followed for Vpmu {
+    fn traced_rings(&self) -> Rings {
+        self.store.rings()
+    }
+
+    fn counted_rings(&self) -> Rings {
+        let counted = self
+            .bank
+            .events()
+            .filter(|&event| self.mux.is_metered(event));
+        counted.map(|event| event.rings).collect()
+    }
+
+    fn headroom(&self, ring: Rings, memory: &dyn LinearMemory) -> Headroom {
+        let events = self
+            .bank
+            .events()
+            .filter(|event| event.is_credited_in(ring));
+        let instructions = events
+            .filter_map(|event| self.bank.distance_to_interrupt(event))
+            .min();
+        let is_traced = self.store.rings().contains(ring);
+        let records = is_traced
+            .then(|| self.store.distance_to_interrupt(memory))
+            .flatten();
+        Headroom {
+            instructions: instructions.unwrap_or(u64::MAX),
+            records: records.unwrap_or(u64::MAX),
+        }
+    }
+
+    fn credit(&mut self, ring: Rings, retired: Retired) {
+        self.bank.retire(&self.mux, ring, retired);
+        self.mux.note_followed(ring);
+    }
+
+    /// A branch between two rings belongs to both. Perf counts on that: it skips the last record
+    /// of each piece of a trace, which is then the entry into the kernel.
+    fn record(&mut self, branches: &[Branch], from: Rings, to: Rings, memory: &dyn LinearMemory) {
+        if self.store.rings().intersects(from | to) {
+            self.store.record(branches, memory);
+        }
+        if self.store.dropped > 0 {
+            self.mux.losses.note(LossKind::BranchesDropped, None);
+        }
+    }
+
+    fn take_dropped(&mut self) -> u64 {
+        std::mem::take(&mut self.store.dropped)
     }
 }

@@ -1,5 +1,6 @@
 //! Learns a guest's kernel once, and takes snapshots of its vCPUs with that knowledge.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use vm_memory::GuestMemoryMmap;
 
 use crate::linux::{self, Caches, Image, Linux};
 use crate::reader::Reader;
-use crate::{Snapshot, Stack, VcpuState};
+use crate::{Mapping, Snapshot, Stack, Task, VcpuState};
 
 /// A search reads the whole kernel, so a guest may not have us do it again and again.
 const SEARCHES: u8 = 3;
@@ -65,6 +66,31 @@ impl Inspector {
     pub fn findings(&self) -> Option<&Findings> {
         self.findings.get()
     }
+
+    fn linux(&self) -> Option<&Linux> {
+        self.linux.get()?.as_ref()
+    }
+
+    /// The code through which Linux is entered and left.
+    pub fn entry_text(&self) -> Option<Range<u64>> {
+        Some(self.linux()?.entry_text.clone())
+    }
+
+    /// The address of Linux's `panic`.
+    pub fn panic(&self) -> Option<u64> {
+        self.linux()?.panic
+    }
+
+    /// Whether Linux is known to be still patching its own text.
+    pub fn is_booting(&self, memory: &GuestMemoryMmap, state: &VcpuState) -> bool {
+        self.linux()
+            .is_some_and(|linux| linux.is_booting(memory, state))
+    }
+
+    /// Whether it can tell the guest's processes apart.
+    pub fn knows_tasks(&self) -> bool {
+        self.linux().is_some_and(Linux::knows_tasks)
+    }
 }
 
 impl Findings {
@@ -87,6 +113,29 @@ impl Observer {
     pub fn new(inspector: Arc<Inspector>) -> Self {
         let caches = Caches::default();
         Self { inspector, caches }
+    }
+
+    /// Of a [snapshot](Self::snapshot), only the task and its mappings.
+    pub fn task(
+        &mut self,
+        memory: &GuestMemoryMmap,
+        state: &VcpuState,
+    ) -> Option<(Task, Option<Arc<[Mapping]>>)> {
+        self.inspector
+            .linux()?
+            .task(memory, state, &mut self.caches)
+    }
+
+    /// The function of Linux or one of its modules that has this address.
+    pub fn kernel_function(
+        &mut self,
+        memory: &GuestMemoryMmap,
+        state: &VcpuState,
+        address: u64,
+    ) -> Option<String> {
+        self.inspector
+            .linux()?
+            .function(memory, state, &mut self.caches, address)
     }
 
     /// The vCPU must stay stopped meanwhile. The others may run.

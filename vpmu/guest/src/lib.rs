@@ -14,6 +14,6 @@ mod symbols;
 mod testing;
 
 pub use inspector::{Findings, Inspector, Observer};
-pub use paging::{AddressSpace, LinearAddress, PagingRegisters};
+pub use paging::{AddressSpace, LinearAddress, Page, PagingRegisters};
 pub use snapshot::{KernelFrame, Mapping, Registers, Snapshot, Stack, Task, VcpuState};
 pub use symbols::SymbolTable;

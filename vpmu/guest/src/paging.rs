@@ -1,6 +1,8 @@
 //! Walks a guest's page tables, in every paging mode (Intel SDM volume 3A, "Paging").
 
-use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use std::sync::atomic::Ordering;
+
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, VolatileMemory};
 
 const PAGE_SIZE: u64 = 4096;
 
@@ -11,6 +13,11 @@ const CR4_LA57: u64 = 1 << 12;
 const EFER_LONG_MODE_ACTIVE: u64 = 1 << 10;
 
 const ENTRY_PRESENT: u64 = 1;
+const ENTRY_WRITABLE: u64 = 1 << 1;
+const ENTRY_USER: u64 = 1 << 2;
+const ENTRY_ACCESSED: u64 = 1 << 5;
+const ENTRY_DIRTY: u64 = 1 << 6;
+const ENTRY_NO_EXECUTE: u64 = 1 << 63;
 const ENTRY_LARGE: u64 = 1 << 7;
 const ENTRY_ADDRESS: u64 = 0x000f_ffff_ffff_f000;
 
@@ -33,6 +40,35 @@ pub struct PagingRegisters {
     pub cr3: u64,
     pub cr4: u64,
     pub efer: u64,
+}
+
+/// Where an address leads, and what all levels of the tables together say of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the bits are named by the architecture")]
+pub struct Page {
+    pub physical: GuestAddress,
+    pub is_writable: bool,
+    pub is_users: bool,
+    pub is_executable: bool,
+    pub is_accessed: bool,
+    pub is_dirty: bool,
+    /// Its protection key.
+    pub key: u8,
+}
+
+impl Page {
+    /// From the bits that are set in all entries on the way, in any, and in the last.
+    fn new(physical: u64, in_all: u64, in_any: u64, leaf: u64) -> Self {
+        Self {
+            physical: GuestAddress(physical),
+            is_writable: in_all & ENTRY_WRITABLE != 0,
+            is_users: in_all & ENTRY_USER != 0,
+            is_executable: in_any & ENTRY_NO_EXECUTE == 0,
+            is_accessed: in_all & ENTRY_ACCESSED != 0,
+            is_dirty: leaf & ENTRY_DIRTY != 0,
+            key: (leaf >> 59) as u8 & 0xf,
+        }
+    }
 }
 
 /// The shape of the tables in one paging mode.
@@ -85,32 +121,52 @@ impl<'a> AddressSpace<'a> {
 
     /// The physical address, if the page is present.
     pub fn translate(&self, address: LinearAddress) -> Option<GuestAddress> {
-        let address = match self.registers.is_long_mode() {
+        self.walk(address).map(|page| page.physical)
+    }
+
+    /// The same, and what the tables say of the page.
+    pub fn walk(&self, address: LinearAddress) -> Option<Page> {
+        let is_long_mode = self.registers.is_long_mode();
+        let address = match is_long_mode {
             true => address.0,
             false => address.0 & u64::from(u32::MAX),
         };
         if self.registers.cr0 & CR0_PAGING == 0 {
-            return Some(GuestAddress(address));
+            return Some(Page::new(address, u64::MAX, 0, ENTRY_DIRTY));
         }
         let format = self.registers.format();
         let mut table = format.root;
+        let (mut in_all, mut in_any) = (u64::MAX, 0);
         for &shift in format.shifts {
             let index = (address >> shift) % (PAGE_SIZE / format.entry_size);
-            let mut entry = [0; 8];
             let place = GuestAddress(table + index * format.entry_size);
-            let bytes = &mut entry[..format.entry_size as usize];
-            self.memory.read_slice(bytes, place).ok()?;
-            let entry = u64::from_le_bytes(entry);
+            let entry = match format.entry_size {
+                8 => self.memory.load::<u64>(place, Ordering::Relaxed).ok()?,
+                _ => self
+                    .memory
+                    .load::<u32>(place, Ordering::Relaxed)
+                    .ok()?
+                    .into(),
+            };
             if entry & ENTRY_PRESENT == 0 {
                 return None;
             }
+            // PAE's top level has no rights.
+            if is_long_mode || shift != 30 {
+                (in_all, in_any) = (in_all & entry, in_any | entry);
+            }
             table = entry & ENTRY_ADDRESS;
-            if entry & ENTRY_LARGE != 0 && format.large.contains(&shift) {
-                let offset = (1 << shift) - 1;
-                return Some(GuestAddress(table & !offset | address & offset));
+            let offset = (1 << shift) - 1;
+            if offset < PAGE_SIZE || entry & ENTRY_LARGE != 0 && format.large.contains(&shift) {
+                return Some(Page::new(
+                    table & !offset | address & offset,
+                    in_all,
+                    in_any,
+                    entry,
+                ));
             }
         }
-        Some(GuestAddress(table + address % PAGE_SIZE))
+        None
     }
 
     /// `N` bytes, if all of them are present and in RAM.
@@ -125,6 +181,18 @@ impl<'a> AddressSpace<'a> {
             let physical = self.translate(address)?;
             self.memory.read_slice(&mut bytes[range], physical).ok()
         })
+    }
+
+    /// Writes two bytes in one access, so that no vCPU can run half of them.
+    pub fn write_pair(&self, address: LinearAddress, bytes: [u8; 2]) -> Option<()> {
+        if address.plus(1).0.is_multiple_of(PAGE_SIZE) {
+            return self.write(address, &bytes);
+        }
+        let place = self.memory.get_slice(self.translate(address)?, 2).ok()?;
+        place
+            .get_ref(0)
+            .ok()
+            .map(|place| place.store(u16::from_le_bytes(bytes)))
     }
 
     /// Writes `bytes`, even to read-only pages. It stops at the first page that is missing.

@@ -44,6 +44,8 @@ pub struct VcpuState {
 pub struct Snapshot {
     /// Whether it was in ring 0.
     pub in_kernel: bool,
+    /// Whether the VMM itself was running the guest's code.
+    pub was_followed: bool,
     /// The guest's current task.
     pub task: Option<Task>,
     /// Linux's own stack, innermost frame first.

@@ -4,9 +4,11 @@
 //! thread a signal of the VMM's choosing, which makes `KVM_RUN` return.
 
 mod clock;
+mod exact;
 mod hardware;
 mod timer;
 
 pub use clock::{Activity, Clock};
+pub use exact::Exact;
 pub use hardware::{Error, Hardware, HostPmu, host_vendor};
 pub use timer::WakeTimer;

@@ -11,7 +11,7 @@ use std::{iter, thread};
 
 use tallyvm_images::session::{self, Outcome, Plan, Session};
 use tallyvm_machine::control::{Answer, Request};
-use tallyvm_machine::{Config, Exit, Handle, Machine, OnLoss, Share, VpmuStatus};
+use tallyvm_machine::{Config, Exit, Handle, LastBranch, Machine, OnLoss, Share, VpmuStatus};
 use tallyvm_share::{Export, Server};
 
 use super::console::{Console, Outlets, Tail};
@@ -19,8 +19,8 @@ use super::guest::{Guest, Kind};
 use super::profiling::{OwnRecording, Profiled, Recording};
 use super::summary::{Ending, Reason, Summary};
 use super::supervisor::{Running, Supervisor};
-use crate::logger;
 use crate::terminal::{self, Keyboard};
+use crate::{logger, trace};
 
 /// How long a stopped machine may take to wind down. A console that nobody reads never does.
 const WIND_DOWN: Duration = Duration::from_secs(3);
@@ -35,6 +35,7 @@ enum Event {
 struct End {
     exit: Result<Exit, tallyvm_machine::Error>,
     tail: Tail,
+    last_branches: Vec<LastBranch>,
 }
 
 pub(super) fn run(
@@ -219,6 +220,7 @@ impl Run<'_> {
             machine: machine.handle(),
             folders,
             kernel,
+            is_bare_metal: matches!(self.guest.kind, Kind::BareMetal),
         };
         Ok((machine, profiled))
     }
@@ -233,10 +235,15 @@ impl Run<'_> {
     fn launch(&self, machine: Machine, on_end: impl FnOnce() + Send + 'static) -> io::Result<()> {
         let (console, events) = (self.console.clone(), self.events.clone());
         let run = move || {
+            let handle = machine.handle();
             let exit = machine.run();
             on_end();
             let tail = console.drain();
-            let _ = events.send(Event::Ended(End { exit, tail }));
+            let _ = events.send(Event::Ended(End {
+                last_branches: handle.last_branches(),
+                exit,
+                tail,
+            }));
         };
         thread::Builder::new()
             .name("machine".into())
@@ -253,7 +260,14 @@ impl Run<'_> {
     }
 
     /// What it means that the machine ended by itself.
-    fn judge(&self, End { exit, tail }: End) -> anyhow::Result<Ending> {
+    fn judge(
+        &self,
+        End {
+            exit,
+            tail,
+            last_branches,
+        }: End,
+    ) -> anyhow::Result<Ending> {
         let has_command = matches!(self.guest.kind, Kind::Session(_));
         let panic = tail
             .panic
@@ -279,6 +293,14 @@ impl Run<'_> {
         if has_command && !self.guest.args.verbose && !tail.lines.is_empty() {
             log::error!("the guest's console ends with:");
             for line in &tail.lines {
+                logger::write_lines(&format!("  {line}\n"));
+            }
+        }
+        if !last_branches.is_empty() {
+            log::error!("it was being traced, and its last branches were:");
+            let is_bare_metal = matches!(self.guest.kind, Kind::BareMetal);
+            let bare_kernel = self.guest.args.kernel.as_deref().filter(|_| is_bare_metal);
+            for line in trace::last_branches(&last_branches, bare_kernel) {
                 logger::write_lines(&format!("  {line}\n"));
             }
         }

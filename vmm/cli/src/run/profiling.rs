@@ -1,22 +1,23 @@
 //! A VM's side of the profiler: answers its requests, and records itself for `--record`.
 
 use std::fs::File;
-use std::os::fd::AsFd;
+
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, bail};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
 use tallyvm_images::session::splice;
 use tallyvm_machine::Handle;
 use tallyvm_machine::control::{Answer, Name, Request, Response, Sampling};
-use vpmu_capture::{Error, Totals};
+use vpmu_capture::{Error, Namer, Totals};
 
 use super::Args;
+use crate::process::has_hung_up;
 use crate::record::{self, Destination};
-use crate::stat;
+use crate::{stat, trace};
 
 /// A machine on this host, as a profiler sees it.
 pub(super) struct Profiled {
@@ -24,6 +25,7 @@ pub(super) struct Profiled {
     pub(super) machine: Handle,
     pub(super) folders: Vec<String>,
     pub(super) kernel: String,
+    pub(super) is_bare_metal: bool,
 }
 
 impl Profiled {
@@ -60,15 +62,15 @@ impl Profiled {
                 )?;
                 relay(ours)
             }
+            Request::Trace { pid, branches } => {
+                let folders = self.folders.iter().map(Into::into).collect();
+                let namer =
+                    Namer::new(folders, self.is_bare_metal.then_some(self.kernel.as_ref()))?;
+                trace::serve(&self.machine, namer, pid, branches)?
+            }
             Request::Status | Request::Stop => bail!("that is not a profiler's request"),
         })
     }
-}
-
-/// The client says nothing else.
-fn has_hung_up(stream: &UnixStream) -> bool {
-    let mut stream = [PollFd::new(stream.as_fd(), PollFlags::POLLIN)];
-    poll(&mut stream, PollTimeout::ZERO) == Ok(1)
 }
 
 /// The recording that `--record` asks for.

@@ -86,6 +86,7 @@ pub(super) struct Summary {
     source: Option<String>,
     counters: u8,
     interrupts: u64,
+    dropped_branches: u64,
     estimated: bool,
     pub(super) losses: Vec<LossReport>,
     pub(super) exit: Ending,
@@ -106,6 +107,7 @@ impl Summary {
             source: vpmu.map(|vpmu| vpmu.source.clone()),
             counters: vpmu.map_or(0, |vpmu| vpmu.counters),
             interrupts: vpmu.map_or(0, |vpmu| vpmu.interrupts),
+            dropped_branches: vpmu.map_or(0, |vpmu| vpmu.dropped_branches),
             estimated: vpmu.is_some_and(|vpmu| vpmu.estimated),
             losses: vpmu.map(|vpmu| vpmu.losses.clone()).unwrap_or_default(),
             exit,
@@ -125,6 +127,7 @@ mod tests {
             counters: 6,
             estimated: true,
             interrupts: 1200,
+            dropped_branches: 0,
             losses: vec![LossReport {
                 kind: "throttled".into(),
                 event: Some("cycles".into()),

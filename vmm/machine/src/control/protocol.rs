@@ -42,6 +42,14 @@ pub enum Request {
         /// Whether to count the rest of its host too.
         host: bool,
     },
+    /// Answered by [`Response::Done`] and a line of text for each branch, until the client shuts
+    /// its side down. The last line is `end`.
+    Trace {
+        /// Only this process of the guest's.
+        pid: Option<u32>,
+        /// At most so many.
+        branches: Option<u64>,
+    },
 }
 
 /// The options of `tallyvm record`.

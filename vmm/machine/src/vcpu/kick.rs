@@ -25,7 +25,7 @@ thread_local! {
     static SNAPSHOT_WANTED: AtomicBool = const { AtomicBool::new(false) };
 }
 
-pub(super) fn is_snapshot_wanted() -> bool {
+pub(crate) fn is_snapshot_wanted() -> bool {
     SNAPSHOT_WANTED.with(|wanted| wanted.load(Ordering::SeqCst))
 }
 

@@ -1,6 +1,7 @@
 //! A vCPU's thread: runs the guest, and hands each exit to a device or to the vPMU.
 
 mod attendant;
+pub(crate) mod cpu;
 pub(crate) mod kick;
 pub(crate) mod orders;
 pub(crate) mod segment;
@@ -15,16 +16,24 @@ use crate::config::Exit;
 use crate::devices::Bus;
 use crate::ending::Ending;
 use crate::error::{Context, Error, Result};
+use crate::feed::Feeds;
+use crate::follow::{Follower, Next, Traces};
 use crate::memory::Memory;
-use crate::vpmu::{self, Cause, VcpuPmu};
+use crate::patch::Hooks;
+use crate::vpmu::{self, VcpuPmu};
 use attendant::Attendant;
 use kick::Kickable;
 use orders::Inbox;
 
+pub(crate) const MSR_MISC_ENABLE: u32 = 0x1a0;
+pub(crate) const MISC_ENABLE_NO_BTS: u64 = 1 << 11;
+pub(crate) const MSR_STAR: u32 = 0xc000_0081;
+pub(crate) const MSR_CSTAR: u32 = 0xc000_0083;
+
 /// What firmware would leave in MSRs.
 const FIRMWARE_MSRS: [(u32, u64); 3] = [
     // IA32_MISC_ENABLE: fast strings; neither BTS nor PEBS.
-    (0x1a0, 1 | 1 << 11 | 1 << 12),
+    (MSR_MISC_ENABLE, 1 | MISC_ENABLE_NO_BTS | 1 << 12),
     // IA32_MTRR_DEF_TYPE: enabled, write-back.
     (0x2ff, 1 << 11 | 6),
     // AMD's HWCR: the TSC counts at the P0 frequency.
@@ -62,8 +71,34 @@ pub(crate) fn get_msr(vcpu: &VcpuFd, index: u32) -> Result<u64> {
     Ok(msrs.as_slice()[0].data)
 }
 
+/// Delivers an exception that has no error code, on the next entry.
+pub(crate) fn raise_exception(vcpu: &VcpuFd, vector: u8) -> Result<()> {
+    let mut events = vcpu.get_vcpu_events().to("read a vCPU's pending events")?;
+    // Leaves alone the NMIs that other vCPUs may be sending.
+    events.flags = 0;
+    events.exception.injected = 1;
+    events.exception.nr = vector;
+    events.exception.has_error_code = 0;
+    vcpu.set_vcpu_events(&events).to("raise an exception")
+}
+
+/// Why `KVM_RUN` returned.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cause {
+    PmuRegister,
+    Port(u16),
+    /// With DR6.
+    Debug(u64),
+    Kick,
+    Other,
+}
+
 /// What all of a machine's vCPU threads share.
 pub(crate) struct Board {
+    pub(crate) is_linux: bool,
+    pub(crate) hooks: Arc<Hooks>,
+    pub(crate) feeds: Arc<Feeds>,
+    pub(crate) traces: Arc<Traces>,
     pub(crate) vm: Arc<VmFd>,
     pub(crate) memory: Memory,
     pub(crate) bus: Bus,
@@ -72,29 +107,38 @@ pub(crate) struct Board {
 }
 
 /// Runs the vCPU on this thread until the machine ends. Returns the exit, if this vCPU made it.
-pub(crate) fn run(vcpu: VcpuFd, inbox: Inbox, board: &Board) -> Result<Option<Exit>> {
+pub(crate) fn run(id: u16, vcpu: VcpuFd, inbox: Inbox, board: &Board) -> Result<Option<Exit>> {
     let mut vcpu = Kickable::new(vcpu)?;
     let mut pmu = match &board.vpmu {
         Some(shared) => Some(VcpuPmu::new(&vcpu, shared, board)?),
         None => None,
     };
     let mut attendant = Attendant::new(inbox);
-    loop {
-        attendant.attend(&vcpu, board)?;
+    let mut follower = Follower::new(board, id);
+    let mut exit = None;
+    while exit.is_none() {
+        attendant.attend(&vcpu, board, &mut follower)?;
         if board.ending.is_reached() {
-            return Ok(None);
+            break;
         }
-        if let Some(exit) = run_once(&mut vcpu, pmu.as_mut(), &board.bus)? {
-            return Ok(Some(exit));
-        }
+        exit = run_once(&mut vcpu, pmu.as_mut(), &mut follower, &board.bus)?;
     }
+    follower.finish(&vcpu).map(|()| exit)
 }
 
-fn run_once(vcpu: &mut VcpuFd, mut pmu: Option<&mut VcpuPmu>, bus: &Bus) -> Result<Option<Exit>> {
+fn run_once<'a>(
+    vcpu: &mut VcpuFd,
+    mut pmu: Option<&mut VcpuPmu<'a>>,
+    follower: &mut Follower<'a>,
+    bus: &Bus,
+) -> Result<Option<Exit>> {
     if let Some(pmu) = &mut pmu
         && let Some(exit) = pmu.before_entry(vcpu)?
     {
         return Ok(Some(exit));
+    }
+    if follower.prepare(vcpu, pmu.as_deref_mut())? == Next::Repeat {
+        return Ok(None);
     }
     let exit = vcpu.run();
     if let Some(pmu) = &mut pmu {
@@ -104,7 +148,7 @@ fn run_once(vcpu: &mut VcpuFd, mut pmu: Option<&mut VcpuPmu>, bus: &Bus) -> Resu
     let cause = match (exit, &mut pmu) {
         (Ok(VcpuExit::X86Rdmsr(access)), Some(pmu)) => pmu.read_msr(access),
         (Ok(VcpuExit::X86Wrmsr(access)), Some(pmu)) => pmu.write_msr(access),
-        (Ok(VcpuExit::Debug(_)), Some(_)) => Cause::Other,
+        (Ok(VcpuExit::Debug(debug)), _) => Cause::Debug(debug.dr6),
         (Ok(VcpuExit::IoOut(port, data)), _) => match bus.write_port(port, data) {
             Some(exit) => return Ok(Some(exit)),
             None => Cause::Port(port),
@@ -135,8 +179,9 @@ fn run_once(vcpu: &mut VcpuFd, mut pmu: Option<&mut VcpuPmu>, bus: &Bus) -> Resu
         (Err(error), _) if error.errno() == libc::EAGAIN => Cause::Other,
         (Err(error), _) => return Err(error).to("run a vCPU"),
     };
+    let is_hook = follower.after_exit(vcpu, cause, pmu.as_deref_mut())?;
     if let Some(pmu) = pmu {
-        pmu.after_exit(vcpu, cause)?;
+        pmu.after_exit(vcpu, if is_hook { Cause::Other } else { cause })?;
     }
     Ok(None)
 }

@@ -12,6 +12,7 @@ use super::kick;
 use super::stats::VcpuStats;
 use crate::error::{Error, Result};
 use crate::feed::Outlet;
+use crate::follow::Tracer;
 
 /// A vCPU takes an order at once, unless its thread is stuck on a console that nobody reads.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -25,6 +26,8 @@ pub(crate) enum Order {
     /// Answer requests for snapshots on this outlet too.
     Attach(Outlet, Sender<Result<()>>),
     Detach(u64, Sender<Result<()>>),
+    /// With none, only look whether the trace is over.
+    Trace(Option<Tracer>, Sender<()>),
 }
 
 /// Where one vCPU's orders are sent.

@@ -1,5 +1,6 @@
 //! Drives one vCPU's PMU from that vCPU's run loop.
 
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use kvm_bindings::KVM_MP_STATE_RUNNABLE;
@@ -7,26 +8,18 @@ use kvm_ioctls::{ReadMsrExit, VcpuFd, WriteMsrExit};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use vpmu_core::paravirt::Paravirt;
-use vpmu_core::{Fault, Loss, Rings, Source, Vpmu};
-use vpmu_source::{Activity, Clock, Hardware, WakeTimer};
+use vpmu_core::{Fault, Followed, Loss, Rings, Source, Vpmu};
+use vpmu_source::{Activity, Clock, Exact, Hardware, WakeTimer};
 
 use super::lvtpc::Lvtpc;
 use super::paravirt::{Nmi, Ram};
-use super::trap::{Cpu, Trap};
-use super::{OnLoss, Shape, Shared};
+use super::trap::Trap;
+use super::{OnLoss, Shape, Shared, SourceKind};
 use crate::config::Exit;
 use crate::error::{Context, Result};
-use crate::vcpu::Board;
+use crate::vcpu::cpu::Cpu;
 use crate::vcpu::kick::KICK;
-
-/// Why `KVM_RUN` returned.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Cause {
-    PmuRegister,
-    Port(u16),
-    Kick,
-    Other,
-}
+use crate::vcpu::{Board, Cause, MISC_ENABLE_NO_BTS, MSR_MISC_ENABLE, get_msr, set_msr};
 
 #[expect(
     clippy::large_enum_variant,
@@ -68,6 +61,9 @@ pub(crate) struct VcpuPmu<'a> {
     clock: Option<Clock>,
     /// Whether the clock timed the last run, and so wants to know how it ended.
     timed: bool,
+    /// Interrupts that have been raised, and not yet told to the follower.
+    raised: u64,
+    was_credited: bool,
 }
 
 impl<'a> VcpuPmu<'a> {
@@ -80,6 +76,7 @@ impl<'a> VcpuPmu<'a> {
                     .to("pin a vCPU to the performance cores")?;
                 (Box::new(Hardware::new(pmu.clone(), KICK)), None)
             }
+            None if shared.source == SourceKind::Exact => (Box::new(Exact), None),
             None => {
                 let tsc_khz = vcpu.get_tsc_khz().to("read the TSC's frequency")?;
                 let clock = Clock::new(tsc_khz, KICK).to("create the clock source")?;
@@ -87,18 +84,39 @@ impl<'a> VcpuPmu<'a> {
             }
         };
         let memory = &*board.memory;
-        let pmu = match &shared.shape {
-            Shape::Registers { layout, hooks } => {
-                Pmu::Registers(Vpmu::new(*layout, source), Trap::new(hooks, memory))
+        let pmu = match shared.shape {
+            Shape::Registers {
+                layout,
+                is_intel_on_amd,
+            } => {
+                if layout.has_branch_trace() {
+                    set_msr(
+                        vcpu,
+                        MSR_MISC_ENABLE,
+                        get_msr(vcpu, MSR_MISC_ENABLE)? & !MISC_ENABLE_NO_BTS,
+                    )?;
+                }
+                Pmu::Registers(Vpmu::new(layout, source), Trap::new(board, is_intel_on_amd))
             }
-            &Shape::Paravirt { counters, vendor } => {
-                Pmu::Paravirt(Paravirt::new(counters, vendor, source, Ram(memory)))
+            Shape::Paravirt {
+                counters,
+                vendor,
+                can_trace,
+            } => {
+                let paravirt = Paravirt::new(counters, vendor, source, Ram(memory));
+                Pmu::Paravirt(if can_trace {
+                    paravirt.with_branch_trace()
+                } else {
+                    paravirt
+                })
             }
         };
         Ok(Self {
             pmu,
             timer: WakeTimer::new(KICK).to("create the vPMU's timer")?,
             timed: false,
+            raised: 0,
+            was_credited: false,
             clock,
             shared,
             board,
@@ -108,7 +126,8 @@ impl<'a> VcpuPmu<'a> {
     /// Returns the machine's exit, if a loss ends it.
     pub(crate) fn before_entry(&mut self, vcpu: &VcpuFd) -> Result<Option<Exit>> {
         let now = Instant::now();
-        let (vm, delivered) = (&*self.board.vm, &self.shared.interrupts);
+        let (vm, mut raised) = (&*self.board.vm, 0);
+        let delivered = &mut raised;
         let record = |loss: Loss| self.shared.ledger.record(loss);
         let (deadline, losses) = match &mut self.pmu {
             Pmu::Registers(vpmu, _) => (
@@ -127,6 +146,19 @@ impl<'a> VcpuPmu<'a> {
                 paravirt.take_losses().map(record).count(),
             ),
         };
+        self.raised += raised;
+        for (total, more) in [
+            (&self.shared.interrupts, raised),
+            (
+                &self.shared.dropped_branches,
+                self.followed().take_dropped(),
+            ),
+        ] {
+            // Only then, since all vCPUs share these.
+            if more > 0 {
+                total.fetch_add(more, Ordering::Relaxed);
+            }
+        }
         if let Some(deadline) = deadline {
             self.timer
                 .wake_by(deadline, now)
@@ -168,7 +200,7 @@ impl<'a> VcpuPmu<'a> {
     fn complete(&mut self, outcome: Result<(), Fault>, error: &mut u8) -> Cause {
         *error = outcome.is_err().into();
         if outcome.is_ok() {
-            self.pmu.retire(Rings::KERNEL);
+            self.retire(Rings::KERNEL);
         }
         Cause::PmuRegister
     }
@@ -183,21 +215,69 @@ impl<'a> VcpuPmu<'a> {
             }
             Cause::Port(port) => {
                 let was_ours = match &mut self.pmu {
-                    Pmu::Registers(vpmu, trap) => trap.port_exit(vcpu, port, vpmu)?,
+                    Pmu::Registers(_, trap) => trap.port_exit(vcpu, port)?,
                     Pmu::Paravirt(_) => false,
                 };
                 if !was_ours && self.pmu.counts_instructions() {
                     let cpu = Cpu::read(vcpu, &self.board.memory)?;
                     if cpu.is_at_port_instruction() {
-                        self.pmu.retire(cpu.ring());
+                        self.retire(cpu.ring());
                     }
                 }
             }
-            Cause::PmuRegister | Cause::Other => {}
+            Cause::PmuRegister | Cause::Debug(_) | Cause::Other => {}
         }
         match &mut self.pmu {
             Pmu::Registers(_, trap) => trap.maintain(vcpu, cause == Cause::PmuRegister),
             Pmu::Paravirt(_) => Ok(()),
+        }
+    }
+}
+
+/// For the vCPU's follower.
+impl VcpuPmu<'_> {
+    pub(crate) fn followed(&mut self) -> &mut dyn Followed {
+        match &mut self.pmu {
+            Pmu::Registers(vpmu, _) => vpmu,
+            Pmu::Paravirt(paravirt) => paravirt,
+        }
+    }
+
+    /// The rings that must be followed to be counted, and to be traced.
+    pub(crate) fn followed_rings(&mut self) -> (Rings, Rings) {
+        let counted = self.is_exact().then(|| self.followed().counted_rings());
+        (counted.unwrap_or_default(), self.followed().traced_rings())
+    }
+
+    pub(crate) fn is_exact(&self) -> bool {
+        self.shared.source == SourceKind::Exact
+    }
+
+    pub(crate) fn only_steps(&self) -> bool {
+        self.shared.only_steps
+    }
+
+    /// Counts an instruction that the VMM has carried out.
+    pub(crate) fn retire(&mut self, ring: Rings) {
+        self.pmu.retire(ring);
+        self.was_credited = true;
+    }
+
+    /// Whether it has done that since the last call.
+    pub(crate) fn take_credited(&mut self) -> bool {
+        std::mem::take(&mut self.was_credited)
+    }
+
+    /// Whether it has raised an interrupt since the last call.
+    pub(crate) fn take_interrupted(&mut self) -> bool {
+        std::mem::take(&mut self.raised) > 0
+    }
+
+    /// At the #GP handler: returns whether the fault was an RDPMC, which is now done.
+    pub(crate) fn serve_rdpmc(&mut self, cpu: &mut Cpu) -> bool {
+        match &mut self.pmu {
+            Pmu::Registers(vpmu, trap) => trap.serve_rdpmc(cpu, vpmu).is_some(),
+            Pmu::Paravirt(_) => false,
         }
     }
 }

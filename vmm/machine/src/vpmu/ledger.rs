@@ -16,7 +16,7 @@ const NAMED_LIMIT: usize = 16;
 pub struct VpmuStatus {
     /// `intel`, `amd` or `paravirt`.
     pub model: String,
-    /// `hardware` or `clock`.
+    /// `hardware`, `clock` or `exact`.
     pub source: String,
     /// General counters per vCPU.
     pub counters: u8,
@@ -24,6 +24,9 @@ pub struct VpmuStatus {
     pub estimated: bool,
     /// Overflow interrupts delivered to all vCPUs.
     pub interrupts: u64,
+    /// Branches for which the guest's trace buffers had no place.
+    #[serde(default)]
+    pub dropped_branches: u64,
     /// What the guest could not see.
     pub losses: Vec<LossReport>,
 }
@@ -31,7 +34,8 @@ pub struct VpmuStatus {
 /// One kind of loss, to one event.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LossReport {
-    /// `unsupported`, `multiplexed`, `starved`, `stolen`, `throttled` or `rate-capped`.
+    /// `unsupported`, `multiplexed`, `starved`, `stolen`, `throttled`, `rate-capped`, `followed` or
+    /// `branches-dropped`.
     pub kind: String,
     /// The event as `perf` spells it.
     pub event: Option<String>,
@@ -94,6 +98,17 @@ impl Ledger {
                 "{event} reads zero: the clock source has cycles only; \
                  other events need source=hardware, on a host with a PMU"
             ),
+            (LossKind::Unsupported, _) if self.source == SourceKind::Exact => format!(
+                "{event} reads zero: the exact source has instructions and branches only; \
+                 other events need source=hardware, on a host with a PMU"
+            ),
+            (LossKind::Followed, _) => format!(
+                "{event} is short: tallyvm runs traced code itself, and counts only its \
+                 instructions and branches; count while nothing is traced"
+            ),
+            (LossKind::BranchesDropped, _) => "branches are missing from the guest's trace: its \
+                buffer was full, or not in memory; make it larger, or empty it sooner"
+                .into(),
             (LossKind::Unsupported, Some(EventKind::Raw { vendor, .. })) => format!(
                 "{event} reads zero: this host cannot count that {vendor} event; \
                  use a generic event, or the model of the host's own vendor"
@@ -132,6 +147,8 @@ fn name(kind: LossKind) -> &'static str {
         LossKind::Stolen => "stolen",
         LossKind::Throttled => "throttled",
         LossKind::RateCapped => "rate-capped",
+        LossKind::Followed => "followed",
+        LossKind::BranchesDropped => "branches-dropped",
     }
 }
 

@@ -3,8 +3,6 @@
 //! KVM has no call for this, and does not let us see the entry being written. So we read
 //! it each time, and send the NMI or the vector ourselves.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use kvm_bindings::kvm_msi;
 use kvm_ioctls::{VcpuFd, VmFd};
 use vpmu_core::{Delivery, InterruptSink};
@@ -21,7 +19,7 @@ const MODE_NMI: u32 = 4;
 pub(super) struct Lvtpc<'a> {
     pub(super) vm: &'a VmFd,
     pub(super) vcpu: &'a VcpuFd,
-    pub(super) delivered: &'a AtomicU64,
+    pub(super) delivered: &'a mut u64,
 }
 
 impl InterruptSink for Lvtpc<'_> {
@@ -49,7 +47,7 @@ impl InterruptSink for Lvtpc<'_> {
             // SMI, of which the machine has none, and modes that this entry may not have.
             _ => return Ok(Delivery::Masked),
         }
-        self.delivered.fetch_add(1, Ordering::Relaxed);
+        *self.delivered += 1;
         Ok(Delivery::Delivered)
     }
 }

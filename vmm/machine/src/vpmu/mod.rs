@@ -14,21 +14,20 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use kvm_bindings::{KVM_CAP_HALT_POLL, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER};
 use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
 use vpmu_core::paravirt::{DOORBELL, MAX_COUNTERS};
-use vpmu_core::{Cpuid, Identity, Layout, Vendor};
-use vpmu_source::{Clock, HostPmu, host_vendor};
+use vpmu_core::{BranchTrace, Cpuid, Identity, Layout, Vendor};
+use vpmu_source::{Clock, Exact, HostPmu, host_vendor};
 
-pub(crate) use driver::{Cause, VcpuPmu};
+pub(crate) use driver::VcpuPmu;
 pub use ledger::{LossReport, VpmuStatus};
 pub use options::{Model, OnLoss, SourceKind, VpmuOptions};
 
-use crate::boot::KernelKind;
 use crate::error::{Context, Result};
 use crate::machine::enable_cap;
 
 use ledger::Ledger;
-use trap::Hooks;
 
-const CLOCK_COUNTERS: u8 = 6;
+/// For a source that has no counters to run short of.
+const SOFTWARE_COUNTERS: u8 = 6;
 
 /// Why the vPMU asked for is not to be had.
 #[derive(Debug, thiserror::Error)]
@@ -47,15 +46,25 @@ pub enum Error {
 
 /// The model, as it has been fitted to the host.
 enum Shape {
-    Registers { layout: Layout, hooks: Hooks },
-    Paravirt { counters: u8, vendor: Vendor },
+    Registers {
+        layout: Layout,
+        is_intel_on_amd: bool,
+    },
+    Paravirt {
+        counters: u8,
+        vendor: Vendor,
+        can_trace: bool,
+    },
 }
 
 /// What a VM's vCPUs share of its vPMU. None of it is touched on the way to an MSR.
 pub(crate) struct Shared {
     shape: Shape,
-    /// `None` for the clock source.
+    source: SourceKind,
+    /// For the hardware source.
     host_pmu: Option<HostPmu>,
+    only_steps: bool,
+    dropped_branches: AtomicU64,
     on_loss: OnLoss,
     ledger: Ledger,
     interrupts: AtomicU64,
@@ -65,7 +74,7 @@ impl Shared {
     /// Prepares `vm` and `cpuid` for vCPUs with this vPMU.
     pub(crate) fn attach(
         options: &VpmuOptions,
-        kernel: KernelKind,
+        is_linux: bool,
         vm: &VmFd,
         cpuid: &mut Cpuid,
     ) -> Result<Arc<Self>> {
@@ -80,29 +89,44 @@ impl Shared {
             return Err(Error::OldKvm.into());
         }
         let host_pmu = choose_source(options.source)?;
+        let source = match (&host_pmu, options.source) {
+            (Some(_), _) => SourceKind::Hardware,
+            (None, asked) => asked.unwrap_or(SourceKind::Clock),
+        };
+        let can_trace = options.bts != Some(false);
         let shape = match model {
             Model::Registers(vendor) => {
-                let layout = choose_layout(vendor, options.counters, host_pmu.as_ref());
-                Shape::registers(layout, options.cpu, kernel, vm, cpuid)?
+                let mut layout = choose_layout(vendor, options.counters, source, host_pmu.as_ref());
+                if can_trace {
+                    layout = layout.with_branch_trace(if is_linux {
+                        BranchTrace::Wide
+                    } else {
+                        BranchTrace::ByMode
+                    });
+                }
+                Shape::registers(layout, options.cpu, is_linux, vm, cpuid)?
             }
             Model::Paravirt => {
                 let free = || {
                     host_pmu
                         .as_ref()
-                        .map_or(CLOCK_COUNTERS, HostPmu::free_counters)
+                        .map_or(SOFTWARE_COUNTERS, HostPmu::free_counters)
                 };
-                Shape::paravirt(options.counters.unwrap_or_else(free), vm, cpuid)?
+                Shape::paravirt(options.counters.unwrap_or_else(free), can_trace, vm, cpuid)?
             }
         };
-        if host_pmu.is_none() {
+        if source == SourceKind::Clock {
             // Polling would make halted time look like run time.
             enable_cap(vm, KVM_CAP_HALT_POLL, 0).to("turn halt polling off")?;
         }
         Ok(Arc::new(Self {
-            ledger: Ledger::new(source_kind(host_pmu.as_ref())),
+            ledger: Ledger::new(source),
+            only_steps: options.only_steps,
+            dropped_branches: AtomicU64::new(0),
             on_loss: options.on_loss,
             interrupts: AtomicU64::new(0),
             shape,
+            source,
             host_pmu,
         }))
     }
@@ -116,16 +140,13 @@ impl Shared {
         };
         VpmuStatus {
             model: model.to_string(),
-            source: source_kind(self.host_pmu.as_ref()).to_string(),
+            source: self.source.to_string(),
+            dropped_branches: self.dropped_branches.load(Ordering::Relaxed),
             counters,
             estimated: self.ledger.has_estimates(),
             interrupts: self.interrupts.load(Ordering::Relaxed),
             losses: self.ledger.reports(),
         }
-    }
-
-    pub(crate) fn serves_user_rdpmc(&self) -> bool {
-        matches!(&self.shape, Shape::Registers { hooks, .. } if hooks.are_reliable())
     }
 }
 
@@ -133,7 +154,7 @@ impl Shape {
     fn registers(
         layout: Layout,
         cpu: Option<Identity>,
-        kernel: KernelKind,
+        is_linux: bool,
         vm: &VmFd,
         cpuid: &mut Cpuid,
     ) -> Result<Self> {
@@ -149,40 +170,40 @@ impl Shape {
             cpuid.impersonate(identity);
         }
         cpuid.advertise(&layout);
-        trap::hide_conflicting_features(cpuid);
 
-        let hooks = Hooks::new(kernel, is_foreign && vendor == Vendor::Intel);
         let registers = layout
             .msr_ranges()
             .iter()
             .map(|msrs| (msrs, MsrFilterRangeFlags::all()));
-        let aliases = hooks
-            .rdpmc_aliases()
+        let aliases = trap::rdpmc_aliases(is_linux)
             .iter()
             .map(|msrs| (msrs, MsrFilterRangeFlags::READ));
         filter_msrs(vm, registers.chain(aliases))?;
-        Ok(Self::Registers { layout, hooks })
+        Ok(Self::Registers {
+            is_intel_on_amd: is_foreign && vendor == Vendor::Intel,
+            layout,
+        })
     }
 
-    fn paravirt(counters: u8, vm: &VmFd, cpuid: &mut Cpuid) -> Result<Self> {
+    fn paravirt(counters: u8, can_trace: bool, vm: &VmFd, cpuid: &mut Cpuid) -> Result<Self> {
         let counters = counters.clamp(1, MAX_COUNTERS);
-        cpuid.advertise_paravirt(counters);
+        cpuid.advertise_paravirt(counters, can_trace);
         filter_msrs(
             vm,
             [(&(DOORBELL..=DOORBELL), MsrFilterRangeFlags::WRITE)].into_iter(),
         )?;
         // On a third vendor's CPU the source refuses raw events, whoever's they are taken to be.
         let vendor = host_vendor().unwrap_or(Vendor::Intel);
-        Ok(Self::Paravirt { counters, vendor })
+        Ok(Self::Paravirt {
+            counters,
+            vendor,
+            can_trace,
+        })
     }
 }
 
-fn source_kind(host_pmu: Option<&HostPmu>) -> SourceKind {
-    host_pmu.map_or(SourceKind::Clock, |_| SourceKind::Hardware)
-}
-
 fn choose_source(asked: Option<SourceKind>) -> Result<Option<HostPmu>, Error> {
-    if asked == Some(SourceKind::Clock) {
+    if asked.is_some_and(|source| source != SourceKind::Hardware) {
         return Ok(None);
     }
     match HostPmu::probe() {
@@ -204,9 +225,19 @@ fn choose_source(asked: Option<SourceKind>) -> Result<Option<HostPmu>, Error> {
 
 /// By default the guest gets as many counters as can run at once. Its own perf then does
 /// any multiplexing, and shows it beside each count.
-fn choose_layout(vendor: Vendor, asked: Option<u8>, host_pmu: Option<&HostPmu>) -> Layout {
+fn choose_layout(
+    vendor: Vendor,
+    asked: Option<u8>,
+    source: SourceKind,
+    host_pmu: Option<&HostPmu>,
+) -> Layout {
     let Some(pmu) = host_pmu else {
-        return Layout::new(vendor, asked.unwrap_or(CLOCK_COUNTERS), Clock::can_count);
+        let can_count = if source == SourceKind::Exact {
+            Exact::can_count
+        } else {
+            Clock::can_count
+        };
+        return Layout::new(vendor, asked.unwrap_or(SOFTWARE_COUNTERS), can_count);
     };
     let with = |general| Layout::new(vendor, general, |kind| pmu.can_count(kind));
     with(asked.unwrap_or_else(|| {

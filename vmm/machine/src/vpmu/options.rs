@@ -27,6 +27,8 @@ pub enum SourceKind {
     Hardware,
     /// The vCPU's run time, which gives cycles only.
     Clock,
+    /// A follower of its instructions, which gives those and branches.
+    Exact,
 }
 
 impl fmt::Display for SourceKind {
@@ -56,11 +58,17 @@ pub struct VpmuOptions {
     pub counters: Option<u8>,
     /// The CPU that the guest is told it has.
     pub cpu: Option<Identity>,
+    /// Whether the guest can trace its branches.
+    pub bts: Option<bool>,
+    /// Whether a follower is to have the CPU run every instruction, as a reference.
+    pub only_steps: bool,
     /// What a loss leads to.
     pub on_loss: OnLoss,
 }
 
-const KEYS: [&str; 6] = ["model", "source", "counters", "cpu", "bts", "on-loss"];
+const KEYS: [&str; 7] = [
+    "model", "source", "counters", "cpu", "bts", "follow", "on-loss",
+];
 const MODELS: &[(&str, Model)] = &[
     ("intel", Model::Registers(Vendor::Intel)),
     ("amd", Model::Registers(Vendor::Amd)),
@@ -69,6 +77,7 @@ const MODELS: &[(&str, Model)] = &[
 const SOURCES: &[(&str, SourceKind)] = &[
     ("hardware", SourceKind::Hardware),
     ("clock", SourceKind::Clock),
+    ("exact", SourceKind::Exact),
 ];
 const CPUS: &[(&str, Identity)] = &[
     ("skylake", Identity::Skylake),
@@ -91,6 +100,8 @@ pub enum ParseError {
     Counters(String),
     #[error("cpu= names an Intel CPU, and goes with the intel model only; leave one of them out")]
     CpuOfOtherVendor,
+    #[error("the amd model has no branch trace store; take model=intel or model=paravirt")]
+    NoBts,
 }
 
 /// What could have been typed instead.
@@ -142,15 +153,20 @@ impl VpmuOptions {
     pub const HELP: &str = "\
 Give the guest performance counters. OPTIONS are comma-separated:
   model=intel|amd|paravirt       the PMU that the guest sees [default: the host's vendor]
-  source=hardware|clock          where counts come from [default: hardware, else clock]
+  source=hardware|clock|exact    where counts come from [default: hardware, else clock]
   counters=N                     general counters per vCPU [default: what the host has free]
   cpu=skylake|sapphire-rapids    claim to be this Intel CPU [default: the host's]
+  bts=on|off                     let the guest trace branches [default: on, but amd has none]
+  follow=fast|step               how traced code is run; step is a reference [default: fast]
   on-loss=warn|fail              when a count is short or an estimate [default: warn]";
 
     /// The model that the options name or imply.
     pub(super) fn implied_model(&self) -> Option<Model> {
-        self.model
-            .or(self.cpu.map(|cpu| Model::Registers(cpu.vendor())))
+        let vendor = self
+            .cpu
+            .map(Identity::vendor)
+            .or((self.bts == Some(true)).then_some(Vendor::Intel));
+        self.model.or(vendor.map(Model::Registers))
     }
 
     pub(super) fn check(&self, model: Model) -> Result<(), ParseError> {
@@ -159,6 +175,9 @@ Give the guest performance counters. OPTIONS are comma-separated:
             .is_some_and(|cpu| Model::Registers(cpu.vendor()) != model)
         {
             return Err(ParseError::CpuOfOtherVendor);
+        }
+        if self.bts == Some(true) && model == Model::Registers(Vendor::Amd) {
+            return Err(ParseError::NoBts);
         }
         let range = match model {
             Model::Registers(vendor) => Layout::general_range(vendor),
@@ -197,7 +216,10 @@ impl FromStr for VpmuOptions {
                 "source" => options.source = Some(choose(key, value, SOURCES)?),
                 "cpu" => options.cpu = Some(choose(key, value, CPUS)?),
                 "on-loss" => options.on_loss = choose(key, value, ON_LOSS)?,
-                "bts" => choose(key, value, &[("off", ())])?,
+                "bts" => options.bts = Some(choose(key, value, &[("on", true), ("off", false)])?),
+                "follow" => {
+                    options.only_steps = choose(key, value, &[("fast", false), ("step", true)])?
+                }
                 _ => {
                     let count = value
                         .parse()
@@ -234,8 +256,8 @@ mod tests {
             model: Some(Model::Registers(Vendor::Amd)),
             source: Some(SourceKind::Clock),
             counters: Some(3),
-            cpu: None,
             on_loss: OnLoss::Fail,
+            ..Default::default()
         };
         assert_eq!(
             "Model=AMD, source = clock,counters=3,on_loss=fail,".parse(),
@@ -251,6 +273,7 @@ mod tests {
         assert!(complaint("model=arm64").ends_with("choose from: intel, amd, paravirt"));
         assert!(complaint("model=amd,counters=7").contains("1 to 6"));
         assert!(complaint("model=paravirt,counters=17").contains("1 to 16"));
+        assert!(complaint("model=amd,bts=on").contains("model=intel"));
         assert!(complaint("counters=many").contains("2 to 8"));
         assert!(complaint("model=amd,model=intel").contains("twice"));
         assert!(complaint("model=amd,cpu=skylake").contains("Intel CPU"));

@@ -1,7 +1,5 @@
 //! What the paravirtual model needs of the machine: the guest's RAM, and an NMI.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use kvm_ioctls::VcpuFd;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use vpmu_core::paravirt::GuestRam;
@@ -27,7 +25,7 @@ impl GuestRam for Ram<'_> {
 
 pub(super) struct Nmi<'a> {
     pub(super) vcpu: &'a VcpuFd,
-    pub(super) delivered: &'a AtomicU64,
+    pub(super) delivered: &'a mut u64,
 }
 
 impl InterruptSink for Nmi<'_> {
@@ -35,7 +33,7 @@ impl InterruptSink for Nmi<'_> {
 
     fn raise(&mut self) -> Result<Delivery, Error> {
         self.vcpu.nmi().to("send an NMI")?;
-        self.delivered.fetch_add(1, Ordering::Relaxed);
+        *self.delivered += 1;
         Ok(Delivery::Delivered)
     }
 }

@@ -20,6 +20,8 @@ const LEFT_THE_KERNEL: &str = "[left the kernel]";
 #[derive(Default)]
 pub(super) struct Scene {
     pub(super) task: Option<Task>,
+    /// The guest's state, if the VMM was running its code for it.
+    pub(super) followed: Option<State>,
     kernel: Vec<FrameId>,
     user: Vec<FrameId>,
 }
@@ -77,7 +79,13 @@ impl Guest {
         framer: &mut Framer,
         snapshot: Snapshot,
     ) -> Scene {
+        let state = if snapshot.in_kernel {
+            State::GuestKernel
+        } else {
+            State::GuestUser
+        };
         let mut scene = Scene {
+            followed: snapshot.was_followed.then_some(state),
             kernel: (snapshot.kernel.iter())
                 .map(|frame| self.kernel_frame(out, frame))
                 .collect(),
@@ -168,7 +176,7 @@ fn linked_space(file: &Path) -> Option<Space> {
 
 /// The guest may have mounted a shared folder anywhere, so each tail of the path is tried in each.
 /// Only a file of the right build is ever used.
-fn places(folders: &[PathBuf], path: &str) -> Vec<PathBuf> {
+pub(crate) fn places(folders: &[PathBuf], path: &str) -> Vec<PathBuf> {
     const LONGEST_MOUNT_POINT: usize = 32;
     let names = Path::new(path).components();
     let names: Vec<_> = names

@@ -27,6 +27,7 @@ use std::path::PathBuf;
 use nix::unistd::Pid;
 
 pub use collector::Recorder;
+pub(crate) use guest::places;
 pub use plan::Rate;
 
 use crate::Event;

@@ -224,13 +224,19 @@ impl Subject {
                     return;
                 };
                 let due = waiting.iter().take_while(|overflow| overflow.time <= until);
-                let due: Vec<_> = waiting.drain(..due.count()).collect();
+                let mut due: Vec<_> = waiting.drain(..due.count()).collect();
                 let answered = due.iter().filter(|overflow| overflow.time > since);
                 self.cost.add(answered.map(|overflow| overflow.state));
                 // With none, another recorder asked for it.
                 let is_needed = due.iter().any(|overflow| overflow.time > since);
                 let scene =
                     is_needed.then(|| guest.scene(&mut scribe.out, &mut scribe.framer, snapshot));
+                if let Some(state) = scene.as_ref().and_then(|scene| scene.followed) {
+                    // The follower stops at once for a snapshot, so the last overflow was its own.
+                    due.last_mut()
+                        .into_iter()
+                        .for_each(|overflow| overflow.move_to_guest(state));
+                }
                 for overflow in &due {
                     self.write(
                         scribe,

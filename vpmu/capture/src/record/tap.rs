@@ -39,6 +39,14 @@ pub(super) struct Overflow {
     pub(super) user: Option<Stack>,
 }
 
+impl Overflow {
+    /// It came while the VMM was running the guest's code.
+    pub(super) fn move_to_guest(&mut self, state: State) {
+        (self.state, self.exit, self.user) = (state, None, None);
+        self.kernel.clear();
+    }
+}
+
 pub(super) enum Catch {
     Overflow(Overflow),
     Change(u64, Change),

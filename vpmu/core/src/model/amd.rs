@@ -9,6 +9,7 @@ use super::{Fault, Model, index_from};
 use crate::bank::{Bank, Program};
 use crate::event::{Architectural, Vendor};
 use crate::layout::{CounterId, Layout};
+use crate::store::BranchStore;
 
 pub(crate) const MAX_GENERAL: u8 = 6;
 const LEGACY_COUNTERS: u8 = 4;
@@ -79,7 +80,7 @@ impl Amd {
 }
 
 impl Model for Amd {
-    fn read(&self, bank: &Bank, msr: u32) -> Result<u64, Fault> {
+    fn read(&self, bank: &Bank, _: &BranchStore, msr: u32) -> Result<u64, Fault> {
         Ok(match self.decode(msr)? {
             Register::Select(index) => self.selects[usize::from(index)].0,
             Register::Counter(index) => bank.value(CounterId::General(index)).ok_or(Fault)?,
@@ -89,7 +90,13 @@ impl Model for Amd {
         })
     }
 
-    fn write(&mut self, bank: &mut Bank, msr: u32, value: u64) -> Result<(), Fault> {
+    fn write(
+        &mut self,
+        bank: &mut Bank,
+        _: &mut BranchStore,
+        msr: u32,
+        value: u64,
+    ) -> Result<(), Fault> {
         let counters = value & self.layout.counter_bits();
         match self.decode(msr)? {
             Register::Select(index) => {

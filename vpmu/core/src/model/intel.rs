@@ -7,6 +7,7 @@ use super::{Fault, Model, index_from};
 use crate::bank::{Bank, COUNTER_MASK, Program};
 use crate::event::{Architectural, Event, EventKind, Rings, Vendor};
 use crate::layout::{CounterId, Layout};
+use crate::store::{BranchStore, Control};
 
 pub(crate) const MAX_GENERAL: u8 = 8;
 
@@ -20,6 +21,7 @@ const GLOBAL_STATUS: u32 = 0x38e;
 const GLOBAL_CTRL: u32 = 0x38f;
 const GLOBAL_OVF_CTRL: u32 = 0x390;
 const A_PMC0: u32 = 0x4c1;
+const DS_AREA: u32 = 0x600;
 
 pub(crate) const MSR_RANGES: &[RangeInclusive<u32>] = &[
     PMC0..=PMC0 + 7,
@@ -29,6 +31,7 @@ pub(crate) const MSR_RANGES: &[RangeInclusive<u32>] = &[
     PERF_CAPABILITIES..=PERF_CAPABILITIES,
     FIXED_CTR_CTRL..=GLOBAL_OVF_CTRL,
     A_PMC0..=A_PMC0 + 7,
+    DS_AREA..=DS_AREA,
 ];
 
 /// In the order of their bits in CPUID.0AH:EBX.
@@ -82,14 +85,34 @@ impl FixedControl {
 }
 
 bitflags::bitflags! {
-    /// IA32_DEBUGCTL. All but FREEZE_ON_PMI are only stored: kernels set them unasked.
+    /// IA32_DEBUGCTL. Those for LBR, block stepping and SMM are only stored: kernels set them unasked.
     #[derive(Clone, Copy, Default)]
     struct DebugControl: u64 {
         const LAST_BRANCH = 1;
         const BLOCK_STEP = 1 << 1;
+        const TRACE = 1 << 6;
+        const STORE = 1 << 7;
+        const STORE_INTERRUPTS = 1 << 8;
+        const NOT_IN_KERNEL = 1 << 9;
+        const NOT_IN_USER_MODE = 1 << 10;
         const FREEZE_LBRS_ON_PMI = 1 << 11;
         const FREEZE_ON_PMI = 1 << 12;
         const FREEZE_IN_SMM = 1 << 14;
+    }
+}
+
+impl DebugControl {
+    const OF_THE_STORE: u64 = 0b1_1111 << 6;
+
+    fn of_the_store(self) -> Control {
+        let is_on = self.contains(Self::TRACE | Self::STORE);
+        let mut rings = Rings::empty();
+        rings.set(Rings::KERNEL, is_on && !self.contains(Self::NOT_IN_KERNEL));
+        rings.set(Rings::USER, is_on && !self.contains(Self::NOT_IN_USER_MODE));
+        Control {
+            rings,
+            is_circular: !self.contains(Self::STORE_INTERRUPTS),
+        }
     }
 }
 
@@ -103,6 +126,7 @@ enum Register {
     GlobalStatus,
     StatusClear,
     DebugControl,
+    DebugStore,
     Capabilities,
 }
 
@@ -131,6 +155,7 @@ impl Intel {
         let fixed = index_from(FIXED_CTR0, self.layout.fixed, msr);
         Ok(match msr {
             DEBUGCTL => Register::DebugControl,
+            DS_AREA if self.layout.has_branch_trace() => Register::DebugStore,
             PERF_CAPABILITIES => Register::Capabilities,
             FIXED_CTR_CTRL => Register::FixedControl,
             GLOBAL_STATUS => Register::GlobalStatus,
@@ -148,7 +173,7 @@ impl Intel {
 }
 
 impl Model for Intel {
-    fn read(&self, bank: &Bank, msr: u32) -> Result<u64, Fault> {
+    fn read(&self, bank: &Bank, store: &BranchStore, msr: u32) -> Result<u64, Fault> {
         Ok(match self.decode(msr)? {
             Register::Select(index) => self.selects[usize::from(index)].0,
             Register::NarrowCounter(id) | Register::Counter(id) => bank.value(id).ok_or(Fault)?,
@@ -157,11 +182,18 @@ impl Model for Intel {
             Register::GlobalStatus => bank.status(),
             Register::StatusClear => 0,
             Register::DebugControl => self.debug_control.bits(),
+            Register::DebugStore => store.area,
             Register::Capabilities => FULL_WIDTH_WRITES,
         })
     }
 
-    fn write(&mut self, bank: &mut Bank, msr: u32, value: u64) -> Result<(), Fault> {
+    fn write(
+        &mut self,
+        bank: &mut Bank,
+        store: &mut BranchStore,
+        msr: u32,
+        value: u64,
+    ) -> Result<(), Fault> {
         let within = |valid: u64| {
             if value & !valid == 0 {
                 Ok(value)
@@ -183,8 +215,17 @@ impl Model for Intel {
                 bank.clear_status(within(self.layout.counter_bits() | OTHER_STATUS)?);
             }
             Register::DebugControl => {
-                self.debug_control = DebugControl::from_bits(value).ok_or(Fault)?;
+                let absent = if self.layout.has_branch_trace() {
+                    0
+                } else {
+                    DebugControl::OF_THE_STORE
+                };
+                self.debug_control = DebugControl::from_bits(within(!absent)?).ok_or(Fault)?;
+                store.set_control(self.debug_control.of_the_store());
             }
+            // It must be canonical, with the widest addresses that a CPU has.
+            Register::DebugStore if !matches!(value >> 56, 0 | 0xff) => return Err(Fault),
+            Register::DebugStore => store.area = value,
             Register::GlobalStatus | Register::Capabilities => return Err(Fault),
         }
         Ok(())

@@ -7,15 +7,22 @@ mod select;
 use crate::bank::{Bank, Program};
 use crate::event::{EventKind, Vendor};
 use crate::layout::{CounterId, Layout};
+use crate::store::BranchStore;
 
 /// The access raises #GP in the guest, and changes nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fault;
 
 pub(crate) trait Model {
-    fn read(&self, bank: &Bank, msr: u32) -> Result<u64, Fault>;
+    fn read(&self, bank: &Bank, store: &BranchStore, msr: u32) -> Result<u64, Fault>;
 
-    fn write(&mut self, bank: &mut Bank, msr: u32, value: u64) -> Result<(), Fault>;
+    fn write(
+        &mut self,
+        bank: &mut Bank,
+        store: &mut BranchStore,
+        msr: u32,
+        value: u64,
+    ) -> Result<(), Fault>;
 
     /// The counter that RDPMC means by this index, were the PMU to have it.
     fn rdpmc_counter(&self, index: u32) -> Option<CounterId>;

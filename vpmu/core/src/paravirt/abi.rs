@@ -13,6 +13,7 @@ pub(crate) const SIGNATURE: [[u8; 4]; 3] = [*b"tall", *b"yvm ", *b"vPMU"];
 pub(super) const PAGE_SIZE: u64 = 4096;
 pub(super) const INTERRUPTED: u64 = 0;
 pub(super) const READINGS: u64 = 8;
+pub(super) const TRACE_READING: u64 = READINGS + MAX_COUNTERS as u64 * size_of::<Reading>() as u64;
 pub(super) const COMMANDS: u64 = 1024;
 pub(super) const COMMANDS_SIZE: usize = (PAGE_SIZE - COMMANDS) as usize;
 
@@ -22,6 +23,10 @@ const ALIGNMENT: usize = 8;
 const PROBE: u16 = 1;
 const START: u16 = 2;
 const STOP: u16 = 3;
+const TRACE: u16 = 4;
+
+/// A branch's source and target.
+pub(super) const RECORD_SIZE: u64 = 16;
 
 const TYPE_HARDWARE: u32 = 0;
 const TYPE_CACHE: u32 = 3;
@@ -74,13 +79,33 @@ pub(super) struct Reading {
     pub(super) missed_ns: u64,
 }
 
-const _: () =
-    assert!(READINGS as usize + MAX_COUNTERS as usize * size_of::<Reading>() <= COMMANDS as usize);
+/// Spans follow it, up to the command's size.
+#[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(super) struct Trace {
+    pub(super) rings: u32,
+    pub(super) reserved: u32,
+}
 
-pub(super) enum Command {
+#[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
+#[repr(C, packed)]
+pub(super) struct Span {
+    pub(super) address: u64,
+    pub(super) records: u64,
+}
+
+#[derive(Clone, Copy, Default, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct TraceReading {
+    pub(super) recorded: u64,
+    pub(super) dropped: u64,
+}
+
+pub(super) enum Command<'a> {
     Probe(EventName),
     Start(Start),
     Stop(Stop),
+    Trace(Trace, &'a [Span]),
 }
 
 /// The value that the guest writes to the doorbell.
@@ -134,7 +159,7 @@ fn first_size(commands: &[u8]) -> Option<usize> {
 }
 
 /// Bytes past the fields that we know are a later version's.
-fn parse(bytes: &[u8]) -> Result<Command, Refusal> {
+fn parse(bytes: &[u8]) -> Result<Command<'_>, Refusal> {
     fn prefix<T: FromBytes>(bytes: &[u8]) -> Result<(T, &[u8]), Refusal> {
         T::read_from_prefix(bytes).map_err(|_| Refusal::Invalid)
     }
@@ -143,15 +168,28 @@ fn parse(bytes: &[u8]) -> Result<Command, Refusal> {
         PROBE => Command::Probe(prefix(body)?.0),
         START => Command::Start(prefix(body)?.0),
         STOP => Command::Stop(prefix(body)?.0),
+        TRACE => {
+            let (trace, spans) = prefix(body)?;
+            Command::Trace(
+                trace,
+                <[Span]>::ref_from_bytes(spans).or(Err(Refusal::Invalid))?,
+            )
+        }
         _ => return Err(Refusal::Unknown),
     })
+}
+
+pub(super) fn rings(bits: u32) -> Result<Rings, Refusal> {
+    u8::try_from(bits)
+        .ok()
+        .and_then(Rings::from_bits)
+        .ok_or(Refusal::Invalid)
 }
 
 impl EventName {
     /// Raw events are `vendor`'s.
     pub(super) fn decode(self, vendor: Vendor) -> Result<Event, Refusal> {
-        let rings = u8::try_from(self.rings).ok().and_then(Rings::from_bits);
-        let rings = rings
+        let rings = Some(rings(self.rings)?)
             .filter(|rings| !rings.is_empty())
             .ok_or(Refusal::Invalid)?;
         let kind = match self.kind {
@@ -192,7 +230,12 @@ mod tests {
         layout!(header, Reading = "vpmu_pv_reading": count, counted_ns, missed_ns);
         layout!(header, Start = "vpmu_pv_start" after Head: event, period, counter, peers);
         layout!(header, Stop = "vpmu_pv_stop" after Head: counters, reserved);
+        layout!(header, Trace = "vpmu_pv_trace" after Head: rings, reserved);
+        layout!(header, Span = "vpmu_pv_span": address, records);
+        layout!(header, TraceReading = "vpmu_pv_trace_reading": recorded, dropped);
         for (name, value) in [
+            ("offsetof(struct vpmu_pv_page, trace)", TRACE_READING),
+            ("VPMU_PV_TRACE", TRACE.into()),
             ("sizeof(struct vpmu_pv_page)", PAGE_SIZE),
             ("offsetof(struct vpmu_pv_page, interrupted)", INTERRUPTED),
             ("offsetof(struct vpmu_pv_page, readings)", READINGS),

@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::MAX_COUNTERS;
 use super::abi::Reading;
 use crate::event::{Event, Rings};
+use crate::follow::Retired;
 use crate::mux::Multiplexer;
 
 #[derive(Clone, Copy)]
@@ -108,15 +109,15 @@ impl Counters {
         }
     }
 
-    /// Counts an instruction that the hardware did not see.
-    pub(super) fn retire(&mut self, mux: &Multiplexer, ring: Rings) {
+    /// Counts instructions that the hardware did not see.
+    pub(super) fn retire(&mut self, mux: &Multiplexer, ring: Rings, retired: Retired) {
         let counting = self.counting(mux);
         for (index, reading) in self.readings.iter_mut().enumerate() {
             let event = self.programs[index].and_then(|program| program.event);
-            let counts =
-                event.is_some_and(|event| event.is_instructions() && event.rings.contains(ring));
-            reading.count =
-                (reading.count).wrapping_add((counts && counting >> index & 1 != 0).into());
+            let event =
+                event.filter(|event| event.rings.contains(ring) && counting >> index & 1 != 0);
+            let events = event.and_then(|event| event.within(retired));
+            reading.count = reading.count.wrapping_add(events.unwrap_or(0));
         }
     }
 

@@ -5,19 +5,22 @@
 
 pub(crate) mod abi;
 mod counters;
+mod trace;
 
 use std::time::Instant;
 
 use zerocopy::IntoBytes;
 
 use crate::event::{Event, Rings, Vendor};
+use crate::follow::{Branch, Followed, Headroom, LinearMemory, Retired};
 use crate::interrupt::{InterruptSink, Pacer, Verdict};
-use crate::loss::Loss;
+use crate::loss::{Loss, LossKind};
 use crate::model::Fault;
 use crate::mux::Multiplexer;
 use crate::source::Source;
 use abi::{Batch, Command, Doorbell, Refusal};
 use counters::{Counters, Program};
+use trace::Trace;
 
 /// The MSR that the guest writes.
 pub const DOORBELL: u32 = 0x5456_4d00;
@@ -42,6 +45,9 @@ pub struct Paravirt<R> {
     /// Commands are read once, since another vCPU can change the page at any time.
     commands: Box<[u8; abi::COMMANDS_SIZE]>,
     counters: Counters,
+    /// `None` if it is not on offer.
+    trace: Option<Trace>,
+    dropped: u64,
     mux: Multiplexer,
     pacer: Pacer,
 }
@@ -53,11 +59,19 @@ impl<R: GuestRam> Paravirt<R> {
             page: 0,
             commands: Box::new([0; _]),
             counters: Counters::new(counters),
+            trace: None,
+            dropped: 0,
             mux: Multiplexer::new(source),
             pacer: Pacer::for_quick_handlers(),
             vendor,
             ram,
         }
+    }
+
+    /// The same with a branch trace, which takes a [follower](Followed).
+    pub fn with_branch_trace(self) -> Self {
+        let trace = Some(Trace::default());
+        Self { trace, ..self }
     }
 
     /// The guest's write to [`DOORBELL`].
@@ -74,7 +88,15 @@ impl<R: GuestRam> Paravirt<R> {
         let batch = Batch::new(commands)?;
 
         self.counters.advance(&mut self.mux, now);
-        batch.answer(|command| obey(command, self.vendor, &mut self.counters, &mut self.mux));
+        batch.answer(|command| {
+            obey(
+                command,
+                self.vendor,
+                &mut self.counters,
+                &mut self.trace,
+                &mut self.mux,
+            )
+        });
         self.mux.activate(self.counters.events());
         if resumes {
             self.counters.are_paused = false;
@@ -93,7 +115,7 @@ impl<R: GuestRam> Paravirt<R> {
 
     /// Counts an instruction that the VMM carried out, after its effect.
     pub fn retire(&mut self, ring: Rings) {
-        self.counters.retire(&self.mux, ring);
+        self.counters.retire(&self.mux, ring, Retired::ONE);
     }
 
     /// Looks for overflows and losses. Call it when an alarm has brought the vCPU out.
@@ -113,24 +135,31 @@ impl<R: GuestRam> Paravirt<R> {
             self.poll(now);
             self.mux.tick(now);
         }
-        let retry =
-            match self
+        let is_full = self.trace.as_ref().is_some_and(|trace| trace.is_full);
+        let verdict = match is_full && !self.counters.are_paused {
+            // Held back, this one would cost records; and it costs the host no interrupt of its own.
+            true => Verdict::Raise,
+            false => self
                 .pacer
-                .verdict(self.counters.wants_interrupt(), now, &mut self.mux.losses)
-            {
-                Verdict::Wait(until) => until,
-                Verdict::Raise => {
-                    self.counters.advance(&mut self.mux, now);
-                    self.counters.are_paused = true;
-                    // A page that has left the guest's RAM is the guest's own loss.
-                    let _ = self.publish();
-                    let _ = self
-                        .ram
-                        .write(self.page + abi::INTERRUPTED, &1u64.to_le_bytes());
-                    self.pacer.raised(now, nmi.raise()?);
-                    None
+                .verdict(self.counters.wants_interrupt(), now, &mut self.mux.losses),
+        };
+        let retry = match verdict {
+            Verdict::Wait(until) => until,
+            Verdict::Raise => {
+                self.counters.advance(&mut self.mux, now);
+                self.counters.are_paused = true;
+                // A page that has left the guest's RAM is the guest's own loss.
+                let _ = self.publish();
+                let _ = self
+                    .ram
+                    .write(self.page + abi::INTERRUPTED, &1u64.to_le_bytes());
+                let delivery = nmi.raise()?;
+                if !is_full {
+                    self.pacer.raised(now, delivery);
                 }
-            };
+                None
+            }
+        };
         let counting = self.counters.counting(&self.mux);
         (self.mux).set_alarms(|event| self.counters.distance_to_interrupt(counting, event));
         Ok(retry.into_iter().chain(self.mux.next_tick(now)).min())
@@ -142,6 +171,10 @@ impl<R: GuestRam> Paravirt<R> {
     }
 
     fn publish(&self) -> Result<(), Fault> {
+        if let Some(trace) = &self.trace {
+            self.ram
+                .write(self.page + abi::TRACE_READING, trace.reading.as_bytes())?;
+        }
         self.ram.write(
             self.page + abi::READINGS,
             self.counters.readings().as_bytes(),
@@ -149,10 +182,62 @@ impl<R: GuestRam> Paravirt<R> {
     }
 }
 
+impl<R: GuestRam> Followed for Paravirt<R> {
+    fn traced_rings(&self) -> Rings {
+        let trace = self.trace.as_ref().filter(|_| !self.counters.are_paused);
+        trace.map_or(Rings::empty(), |trace| trace.rings)
+    }
+
+    fn counted_rings(&self) -> Rings {
+        let counted = self.counters.events().filter(|_| !self.counters.are_paused);
+        counted
+            .filter(|&event| self.mux.is_metered(event))
+            .map(|event| event.rings)
+            .collect()
+    }
+
+    fn headroom(&self, ring: Rings, _: &dyn LinearMemory) -> Headroom {
+        let counting = self.counters.counting(&self.mux);
+        let events = self
+            .counters
+            .events()
+            .filter(|event| event.is_credited_in(ring));
+        let instructions = events
+            .filter_map(|event| self.counters.distance_to_interrupt(counting, event))
+            .min();
+        let records = self.trace.as_ref().and_then(Trace::distance_to_interrupt);
+        Headroom {
+            instructions: instructions.unwrap_or(u64::MAX),
+            records: records.unwrap_or(u64::MAX),
+        }
+    }
+
+    fn credit(&mut self, ring: Rings, retired: Retired) {
+        self.counters.retire(&self.mux, ring, retired);
+        self.mux.note_followed(ring);
+    }
+
+    /// Both ends must be traced, so that a trace of user mode shows nothing of the kernel.
+    fn record(&mut self, branches: &[Branch], from: Rings, to: Rings, _: &dyn LinearMemory) {
+        if self.traced_rings().contains(from | to)
+            && let Some(trace) = &mut self.trace
+            && let dropped @ 1.. = trace.record(branches, &self.ram)
+        {
+            self.dropped += dropped;
+            self.mux.losses.note(LossKind::BranchesDropped, None);
+        }
+    }
+
+    fn take_dropped(&mut self) -> u64 {
+        std::mem::take(&mut self.dropped)
+    }
+}
+
 fn obey(
     command: Command,
     vendor: Vendor,
     counters: &mut Counters,
+    trace: &mut Option<Trace>,
     mux: &mut Multiplexer,
 ) -> Result<(), Refusal> {
     let absent = !counters.mask();
@@ -180,6 +265,12 @@ fn obey(
         }
         Command::Stop(stop) => {
             counters.stop(stop.counters);
+            Ok(())
+        }
+        Command::Trace(command, _) if command.reserved != 0 => Err(Refusal::Invalid),
+        Command::Trace(command, spans) => {
+            let trace = trace.as_mut().ok_or(Refusal::Unsupported)?;
+            trace.start(abi::rings(command.rings)?, spans);
             Ok(())
         }
     }

@@ -8,3 +8,4 @@ mod random;
 mod registers;
 mod rig;
 mod sharing;
+mod store;

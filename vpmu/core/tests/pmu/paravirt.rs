@@ -8,7 +8,7 @@ use std::time::Instant;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use vpmu_core::paravirt::{GuestRam, Paravirt};
-use vpmu_core::{Fault, Health, Rings, Vendor};
+use vpmu_core::{Branch, Fault, Followed, Health, LinearMemory, Rings, Vendor};
 
 use crate::rig::{Apic, COUNTERS, FakeSource, Host, STEP};
 
@@ -74,6 +74,21 @@ impl GuestRam for Ram {
     }
 }
 
+/// The trace is in physical memory.
+impl LinearMemory for Ram {
+    fn is_long_mode(&self) -> bool {
+        true
+    }
+
+    fn read(&self, _: u64, _: &mut [u8]) -> Option<()> {
+        None
+    }
+
+    fn write(&self, _: u64, _: &[u8]) -> Option<()> {
+        None
+    }
+}
+
 struct Guest {
     pmu: Paravirt<Ram>,
     ram: Ram,
@@ -93,7 +108,7 @@ impl Guest {
         })));
         let source = Box::new(FakeSource(host.clone()));
         Self {
-            pmu: Paravirt::new(COUNTERS, Vendor::Amd, source, ram.clone()),
+            pmu: Paravirt::new(COUNTERS, Vendor::Amd, source, ram.clone()).with_branch_trace(),
             nmi: Apic::default(),
             now: Instant::now(),
             deadline: None,
@@ -144,6 +159,12 @@ impl Guest {
     fn reading(&self, counter: u64) -> [u64; 3] {
         let [count, counted, missed] = [0, 8, 16].map(|field| self.word(8 + 24 * counter + field));
         [count, counted / 1000, missed / 1000]
+    }
+
+    fn branch(&mut self, count: u64, to: Rings) {
+        let branches: Vec<_> = (1..=count).map(|from| Branch { from, to: 0 }).collect();
+        self.pmu.record(&branches, Rings::USER, to, &self.ram);
+        self.enter();
     }
 
     fn run(&mut self, microseconds: u64) {
@@ -276,12 +297,42 @@ fn peers_count_together_or_not_at_all() {
     assert_eq!(guest.nmi.interrupts, 1);
 }
 
+#[test]
+fn a_trace_fills_its_spans_and_then_interrupts() {
+    const RECORDED: u64 = 392;
+    let mut guest = Guest::new(0);
+    guest.order(&[command(4, &[2, 2 * PAGE, 2, 0, 0, 2 * PAGE + 160, 3])]);
+    guest.branch(4, Rings::USER);
+    guest.branch(1, Rings::KERNEL);
+    assert_eq!(
+        (
+            guest.pmu.headroom(Rings::USER, &guest.ram).records,
+            guest.nmi.interrupts
+        ),
+        (1, 0)
+    );
+    guest.branch(3, Rings::USER);
+    assert_eq!(
+        [0, 16, 160, 176, 192].map(|offset| guest.word(PAGE + offset)),
+        [1, 2, 3, 4, 1]
+    );
+    assert_eq!(
+        (
+            guest.word(RECORDED),
+            guest.word(RECORDED + 8),
+            guest.nmi.interrupts
+        ),
+        (5, 2, 1)
+    );
+}
+
 #[derive(Clone, Debug)]
 enum Step {
     /// These commands go in every page.
     Ring(Vec<u64>, u64),
     Scribble(Option<u8>),
     Retire,
+    Branch(u64),
     Run(u64),
     HostLeaves(usize),
 }
@@ -295,6 +346,8 @@ fn any_command() -> impl Strategy<Value = Vec<u64>> {
             .prop_map(|(counter, event, period, peers)| start(counter, event, period, peers)),
         2 => event.prop_map(|event| command(1, &event)),
         2 => field(0..64).prop_map(stop),
+        1 => (0..5u64, prop::collection::vec(field(0..PAGES * PAGE), 0..5))
+            .prop_map(|(rings, spans)| command(4, &[&[rings], &spans[..]].concat())),
         2 => (0..5u64, prop::collection::vec(any::<u64>(), 0..6))
             .prop_map(|(kind, body)| command(kind, &body)),
         1 => prop::collection::vec(any::<u64>(), 0..4),
@@ -316,6 +369,7 @@ fn step() -> impl Strategy<Value = Step> {
         10 => ring,
         1 => any::<Option<u8>>().prop_map(Step::Scribble),
         1 => Just(Step::Retire),
+        2 => (0..40u64).prop_map(Step::Branch),
         3 => prop_oneof![9 => 1..20u64, 1 => Just(9000)].prop_map(Step::Run),
         1 => (0..4usize).prop_map(Step::HostLeaves),
     ]
@@ -339,6 +393,11 @@ proptest! {
                 }
                 Step::Scribble(byte) => guest.ram.0.borrow_mut().scribble = byte,
                 Step::Retire => guest.pmu.retire(Rings::USER),
+                // Those go where the guest has asked, as far as that is RAM.
+                Step::Branch(count) => {
+                    guest.branch(count, Rings::USER);
+                    guest.ram.0.borrow_mut().writes.clear();
+                }
                 Step::Run(time) => guest.run(time),
                 Step::HostLeaves(free) => {
                     guest.host.borrow().afflict(Health::Stolen);
@@ -353,7 +412,7 @@ proptest! {
 
         // Whatever went before, a counter that has the host to itself is exact.
         guest.host.borrow_mut().free_counters = 1;
-        guest.ring(&[stop(ALL)], RESUME).unwrap();
+        guest.ring(&[stop(ALL), command(4, &[0])], RESUME).unwrap();
         guest.run(101_000);
         guest.order(&[start(0, INSTRUCTIONS, 0, 0)]);
         guest.run(10);

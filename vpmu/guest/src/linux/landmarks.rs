@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-const WANTED: [&str; 19] = [
+const WANTED: [&str; 21] = [
     "_text",
     "_etext",
     "_sinittext",
@@ -21,6 +21,8 @@ const WANTED: [&str; 19] = [
     "current_task",
     "cpu_current_top_of_stack",
     "modules",
+    "panic",
+    "system_state",
     "vmemmap_base",
 ];
 

@@ -22,7 +22,7 @@ use vm_memory::GuestMemoryMmap;
 use vpmu_profile::symbols::build_id_in_notes;
 
 use crate::reader::Reader;
-use crate::{Findings, KernelFrame, Snapshot, Stack, SymbolTable, VcpuState};
+use crate::{Findings, KernelFrame, Mapping, Snapshot, Stack, SymbolTable, Task, VcpuState};
 use btf::Btf;
 use files::Files;
 pub(crate) use image::Image;
@@ -58,7 +58,9 @@ struct Code {
 pub(crate) struct Linux {
     kernel: Arc<Code>,
     init_text: Range<u64>,
-    entry_text: Range<u64>,
+    pub(crate) entry_text: Range<u64>,
+    pub(crate) panic: Option<u64>,
+    system_state: Option<u64>,
     modules: Option<Modules>,
     tasks: Option<Tasks>,
     mappings: Option<Mappings>,
@@ -98,6 +100,8 @@ impl Linux {
             init_text: (landmarks.between("_sinittext", "_einittext")).unwrap_or_default(),
             entry_text: (landmarks.between("__entry_text_start", "__entry_text_end"))
                 .unwrap_or_default(),
+            panic: landmarks.get("panic"),
+            system_state: landmarks.get("system_state"),
             modules: btf.and_then(|btf| {
                 Some(Modules {
                     head: landmarks.get("modules")?,
@@ -161,6 +165,46 @@ impl Linux {
             }
         }
         snapshot
+    }
+
+    pub(crate) fn is_booting(&self, memory: &GuestMemoryMmap, state: &VcpuState) -> bool {
+        /// `SYSTEM_FREEING_INITMEM`, by which time it has patched its own text.
+        const BOOTED: u32 = 2;
+        let reader = image::kernel_reader(memory, state);
+        self.system_state
+            .is_some_and(|place| reader.field::<u32>(place, 0) < Some(BOOTED))
+    }
+
+    pub(crate) fn knows_tasks(&self) -> bool {
+        self.tasks.is_some()
+    }
+
+    pub(crate) fn task(
+        &self,
+        memory: &GuestMemoryMmap,
+        state: &VcpuState,
+        caches: &mut Caches,
+    ) -> Option<(Task, Option<Arc<[Mapping]>>)> {
+        let (reader, tasks) = (image::kernel_reader(memory, state), self.tasks.as_ref()?);
+        let task = tasks.current(&reader, state.kernel_gs_base)?;
+        let mappings = tasks.process(&reader, task).zip(self.mappings.as_ref());
+        let mappings = mappings.and_then(|(process, mappings)| {
+            mappings.of(&reader, &mut caches.processes, process.mm)
+        });
+        Some((tasks.describe(&reader, task)?, mappings))
+    }
+
+    pub(crate) fn function(
+        &self,
+        memory: &GuestMemoryMmap,
+        state: &VcpuState,
+        caches: &mut Caches,
+        address: u64,
+    ) -> Option<String> {
+        let reader = image::kernel_reader(memory, state);
+        self.code_at(&reader, &mut caches.modules, address)?
+            .frame(address)
+            .name
     }
 
     /// Fills `frames` with the kernel's stack, and returns the last frame that was reached.

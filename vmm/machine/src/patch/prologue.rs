@@ -1,13 +1,14 @@
 //! The instructions that handlers usually start with, which we can carry out in their place.
 
-use super::cpu::Cpu;
+use crate::vcpu::cpu::Cpu;
 
 const RFLAGS_DIRECTION: u64 = 1 << 10;
 const RFLAGS_ALIGNMENT_CHECK: u64 = 1 << 18;
 
 /// What the first instructions of a handler do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Prologue {
+pub(crate) struct Prologue {
+    pub(crate) instructions: u8,
     length: usize,
     cleared_flags: u64,
     pushed: Option<i8>,
@@ -15,7 +16,7 @@ pub(super) struct Prologue {
 
 impl Prologue {
     /// The instructions that cover the first `covered` bytes of `code`, if we know them all.
-    pub(super) fn decode(code: &[u8], covered: usize) -> Option<Self> {
+    pub(crate) fn decode(code: &[u8], covered: usize) -> Option<Self> {
         let mut prologue = Self::default();
         while prologue.length < covered {
             let (length, cleared) = match code[prologue.length..] {
@@ -34,13 +35,14 @@ impl Prologue {
                 }
                 _ => return None,
             };
+            prologue.instructions += 1;
             prologue.length += length;
             prologue.cleared_flags |= cleared;
         }
         Some(prologue)
     }
 
-    pub(super) fn execute(self, cpu: &mut Cpu) {
+    pub(crate) fn execute(self, cpu: &mut Cpu) {
         cpu.regs.rflags &= !self.cleared_flags;
         cpu.regs.rip = cpu.regs.rip.wrapping_add(self.length as u64);
         if let Some(value) = self.pushed {

@@ -1,0 +1,199 @@
+//! The host's trace of a guest's branches.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use vm_memory::GuestMemoryMmap;
+use vpmu_core::{Branch, Rings};
+use vpmu_guest::{Inspector, Mapping, Observer, Task, VcpuState};
+
+use crate::devices::lock;
+use crate::error::{Error, Result};
+use crate::memory::Memory;
+use crate::vcpu::orders::{Mailbox, Order};
+
+const QUEUED_STRETCHES: usize = 64;
+
+/// Branches that one vCPU took in a row.
+pub struct Stretch {
+    /// Which.
+    pub vcpu: u16,
+    /// The task that it was running by their end, if the guest is a Linux that can be read.
+    pub task: Option<Task>,
+    /// That task's executable mappings.
+    pub mappings: Option<Arc<[Mapping]>>,
+    /// In order.
+    pub branches: Vec<Branch>,
+    state: VcpuState,
+}
+
+/// One of the branches that a vCPU took just before its machine ended, or Linux panicked.
+#[derive(Clone, Debug)]
+pub struct LastBranch {
+    /// Which vCPU.
+    pub vcpu: u16,
+    /// Its addresses.
+    pub branch: Branch,
+    /// The functions at either end, where they are Linux's.
+    pub functions: [Option<String>; 2],
+}
+
+/// What a machine's traces share.
+#[derive(Default)]
+pub(crate) struct Traces {
+    /// Whether the latest trace is over, while anything is left of it.
+    latest: Mutex<Weak<AtomicBool>>,
+    pub(super) has_panicked: AtomicBool,
+    pub(crate) last_branches: Mutex<Vec<LastBranch>>,
+}
+
+impl Traces {
+    /// `linux` is `None` for any other guest.
+    pub(crate) fn open(
+        &self,
+        vcpus: &[Mailbox],
+        memory: Memory,
+        linux: Option<Arc<Inspector>>,
+        pid: Option<u32>,
+    ) -> Result<Trace> {
+        if let Some(inspector) = &linux {
+            let state = vcpus[0].ask(Order::ReadState)?;
+            inspector.learn(&memory, &state);
+            if inspector.findings().is_none() || inspector.is_booting(&memory, &state) {
+                return Err(Error::Booting);
+            }
+        }
+        let inspector = linux.unwrap_or_default();
+        if pid.is_some() && !inspector.knows_tasks() {
+            return Err(Error::NoProcesses);
+        }
+        let is_over = Arc::<AtomicBool>::default();
+        match &mut *lock(&self.latest) {
+            latest
+                if latest
+                    .upgrade()
+                    .is_some_and(|is_over| !is_over.load(Ordering::Relaxed)) =>
+            {
+                return Err(Error::Traced);
+            }
+            latest => *latest = Arc::downgrade(&is_over),
+        }
+
+        let (queue, stretches) = mpsc::sync_channel(QUEUED_STRETCHES);
+        let trace = Trace {
+            observer: Observer::new(inspector.clone()),
+            is_over: is_over.clone(),
+            vcpus: vcpus.into(),
+            stretches,
+            memory,
+        };
+        // A vCPU that has begun may fill the queue, so all are asked before any is waited for.
+        let (reply, replies) = mpsc::channel();
+        for vcpu in vcpus {
+            let tracer = Tracer {
+                observer: Observer::new(inspector.clone()),
+                is_over: is_over.clone(),
+                queue: queue.clone(),
+                pid,
+            };
+            vcpu.send(Order::Trace(Some(tracer), reply.clone()));
+        }
+        drop(reply);
+        match replies.iter().count() == vcpus.len() {
+            true => Ok(trace),
+            false => Err(Error::Unresponsive),
+        }
+    }
+}
+
+/// While this lives, the vCPUs are followed. They wait for its reader, so that nothing is lost.
+pub struct Trace {
+    stretches: Receiver<Stretch>,
+    is_over: Arc<AtomicBool>,
+    vcpus: Vec<Mailbox>,
+    observer: Observer,
+    memory: Memory,
+}
+
+impl Trace {
+    /// It is disconnected after its last branch, once it is stopped or the guest has ended.
+    pub fn next(&self, patience: Duration) -> Result<Stretch, RecvTimeoutError> {
+        self.stretches.recv_timeout(patience)
+    }
+
+    /// The function of Linux's that has this address of a stretch.
+    pub fn kernel_function(&mut self, stretch: &Stretch, address: u64) -> Option<String> {
+        self.observer
+            .kernel_function(&self.memory, &stretch.state, address)
+    }
+
+    /// Lets the vCPUs go. What they have traced is still to be read.
+    pub fn stop(&self) {
+        if !self.is_over.swap(true, Ordering::Relaxed) {
+            let wake = |vcpu: &Mailbox| vcpu.send(Order::Trace(None, mpsc::channel().0));
+            self.vcpus.iter().for_each(wake);
+        }
+    }
+}
+
+impl Drop for Trace {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// One vCPU's end of a trace.
+pub(crate) struct Tracer {
+    /// With one, only that process's user mode is traced.
+    pid: Option<u32>,
+    queue: SyncSender<Stretch>,
+    is_over: Arc<AtomicBool>,
+    observer: Observer,
+}
+
+impl Tracer {
+    pub(super) fn is_over(&self) -> bool {
+        self.is_over.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn rings(&self) -> Rings {
+        self.pid.map_or(Rings::all(), |_| Rings::USER)
+    }
+
+    fn covers(&self, task: Option<&Task>) -> bool {
+        self.pid
+            .is_none_or(|pid| task.is_some_and(|task| task.pid == pid))
+    }
+
+    pub(super) fn covers_current_task(
+        &mut self,
+        memory: &GuestMemoryMmap,
+        state: &VcpuState,
+    ) -> bool {
+        let task = self.observer.task(memory, state).map(|(task, _)| task);
+        self.covers(task.as_ref())
+    }
+
+    pub(super) fn send(
+        &mut self,
+        vcpu: u16,
+        memory: &GuestMemoryMmap,
+        state: VcpuState,
+        branches: &[Branch],
+    ) {
+        let (task, mappings) = self.observer.task(memory, &state).unzip();
+        if self.covers(task.as_ref()) {
+            let (mappings, branches) = (mappings.flatten(), branches.into());
+            // If the reader has gone, the trace is over.
+            let _ = self.queue.send(Stretch {
+                vcpu,
+                task,
+                mappings,
+                branches,
+                state,
+            });
+        }
+    }
+}

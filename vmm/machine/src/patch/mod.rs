@@ -1,0 +1,252 @@
+//! The places in a guest's text where an OUT has been put over the first two bytes, so that a vCPU
+//! which gets there exits to us.
+//!
+//! Unlike a breakpoint, this leaves the guest its debug registers and its own INT3s. The #GP handler
+//! is hooked for good if the vPMU needs it for RDPMC. Every other hook is there for followers.
+
+mod prologue;
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use vpmu_core::Cpuid;
+use vpmu_guest::{AddressSpace, LinearAddress};
+
+use crate::devices::lock;
+pub(crate) use prologue::Prologue;
+
+pub(crate) const HOOK_PORT: u8 = 0xe4;
+const OUT: u8 = 0xe6;
+pub(crate) const OUT_SIZE: u64 = 2;
+/// Each vector's handler and a few returns, several times over.
+const MAX_HOOKS: usize = 1024;
+/// A traced task comes and goes with every context switch.
+const LINGER: Duration = Duration::from_millis(200);
+
+/// Hides what would take events past a hook, or object to one: FRED, and CET.
+pub(crate) fn hide_conflicting_features(cpuid: &mut Cpuid) {
+    const ECX_SHADOW_STACK: u32 = 1 << 7;
+    const EDX_BRANCH_TRACKING: u32 = 1 << 20;
+    const EAX_FRED: u32 = 1 << 17;
+    for leaf in cpuid.0.iter_mut().filter(|leaf| leaf.function == 7) {
+        if leaf.index == Some(1) {
+            leaf.eax &= !EAX_FRED;
+        } else if leaf.index.unwrap_or(0) == 0 {
+            leaf.ecx &= !ECX_SHADOW_STACK;
+            leaf.edx &= !EDX_BRANCH_TRACKING;
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Site {
+    /// The handler of this vector.
+    Entry(u8),
+    /// The #GP handler, which may have a second OUT to this port after the first.
+    Rdpmc(Option<u8>),
+    /// An IRET or SYSRET.
+    Return,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Hook {
+    pub(crate) address: LinearAddress,
+    pub(crate) site: Site,
+    pub(crate) original: [u8; 8],
+}
+
+impl Hook {
+    fn patch(&self) -> impl DoubleEndedIterator<Item = (u64, [u8; 2])> {
+        let second = match self.site {
+            Site::Rdpmc(port) => port.map(|port| (OUT_SIZE, [OUT, port])),
+            _ => None,
+        };
+        [(0, [OUT, HOOK_PORT])].into_iter().chain(second)
+    }
+
+    fn length(&self) -> usize {
+        self.patch().count() * OUT_SIZE as usize
+    }
+
+    pub(crate) fn covers(&self, address: LinearAddress) -> bool {
+        address.0.wrapping_sub(self.address.0) < self.length() as u64
+    }
+
+    /// `None` if the displaced instructions are not those that a handler usually starts with.
+    pub(crate) fn prologue(&self) -> Option<Prologue> {
+        Prologue::decode(&self.original, self.length())
+    }
+
+    fn is_in_place(&self, space: &AddressSpace) -> bool {
+        self.patch()
+            .all(|(offset, out)| space.read(self.address.plus(offset)) == Some(out))
+    }
+
+    fn apply(&self, space: &AddressSpace) {
+        for (offset, out) in self.patch() {
+            space.write_pair(self.address.plus(offset), out);
+        }
+    }
+
+    /// Leaves alone what the guest has written over it.
+    fn undo(&self, space: &AddressSpace) {
+        if self.is_in_place(space) {
+            for (offset, _) in self.patch().rev() {
+                let original = [0, 1].map(|byte| self.original[offset as usize + byte]);
+                space.write_pair(self.address.plus(offset), original);
+            }
+        }
+    }
+}
+
+/// It stays when its patch has gone, for a vCPU that has run the OUT and not yet asked.
+struct Known {
+    hook: Hook,
+    is_wanted: bool,
+    /// By so many vCPUs, which are stepping through the displaced bytes.
+    lifts: u32,
+}
+
+#[derive(Default)]
+struct State {
+    known: HashMap<u64, Known>,
+    for_rdpmc: Option<Hook>,
+    followers: u32,
+    /// When the last of them stopped, while their hooks are still in place.
+    unused_since: Option<Instant>,
+    removals: u64,
+}
+
+/// A VM's hooks.
+#[derive(Default)]
+pub(crate) struct Hooks(Mutex<State>);
+
+impl Hooks {
+    pub(crate) fn find(&self, address: LinearAddress) -> Option<Hook> {
+        lock(&self.0).known.get(&address.0).map(|known| known.hook)
+    }
+
+    /// The hook that the next instruction at `address` belongs to.
+    pub(crate) fn in_place_at(&self, address: LinearAddress, space: &AddressSpace) -> Option<Hook> {
+        self.find(address).filter(|hook| hook.is_in_place(space))
+    }
+
+    /// Reads code as the guest has it.
+    pub(crate) fn read_unhooked(
+        &self,
+        start: LinearAddress,
+        code: &mut [u8],
+        space: &AddressSpace,
+    ) -> Option<()> {
+        let state = lock(&self.0);
+        space.read_into(start, code)?;
+        for Known { hook, .. } in state
+            .known
+            .values()
+            .filter(|known| known.hook.is_in_place(space))
+        {
+            let rest = code.get_mut(hook.address.0.wrapping_sub(start.0) as usize..);
+            if let Some(displaced) = rest.and_then(|rest| rest.get_mut(..hook.length())) {
+                displaced.copy_from_slice(&hook.original[..hook.length()]);
+            }
+        }
+        Some(())
+    }
+
+    pub(crate) fn for_rdpmc(&self) -> Option<Hook> {
+        lock(&self.0).for_rdpmc
+    }
+
+    /// Hooks `address`, unless that has been done.
+    pub(crate) fn install(
+        &self,
+        address: LinearAddress,
+        site: Site,
+        space: &AddressSpace,
+    ) -> Option<()> {
+        let state = &mut *lock(&self.0);
+        let is_for_rdpmc = matches!(site, Site::Rdpmc(_));
+        let mut original = space.read(address)?;
+        let mut lifts = 0;
+        match state.known.get(&address.0) {
+            Some(known) if known.lifts > 0 || known.hook.is_in_place(space) => {
+                if !is_for_rdpmc || known.hook.site == site {
+                    return Some(());
+                }
+                (original, lifts) = (known.hook.original, known.lifts);
+            }
+            None if state.known.len() == MAX_HOOKS => return None,
+            _ => {}
+        }
+        let hook = Hook {
+            address,
+            site,
+            original,
+        };
+        if lifts == 0 {
+            hook.apply(space);
+        }
+        state.known.insert(
+            address.0,
+            Known {
+                hook,
+                is_wanted: true,
+                lifts,
+            },
+        );
+        state.for_rdpmc = is_for_rdpmc.then_some(hook).or(state.for_rdpmc);
+        Some(())
+    }
+
+    /// Puts the displaced bytes back until [`Self::lower`]. Other vCPUs pass unseen meanwhile.
+    pub(crate) fn lift(&self, hook: &Hook, space: &AddressSpace) {
+        if let Some(known) = lock(&self.0).known.get_mut(&hook.address.0) {
+            known.lifts += 1;
+            known.hook.undo(space);
+        }
+    }
+
+    pub(crate) fn lower(&self, hook: &Hook, space: &AddressSpace) {
+        if let Some(known) = lock(&self.0).known.get_mut(&hook.address.0) {
+            known.lifts = known.lifts.saturating_sub(1);
+            if known.lifts == 0 && known.is_wanted {
+                known.hook.apply(space);
+            }
+        }
+    }
+
+    /// Keeps the followers' hooks until [`Self::release`]. Returns how often they have been removed.
+    pub(crate) fn claim(&self) -> u64 {
+        let mut state = lock(&self.0);
+        state.followers += 1;
+        state.unused_since = None;
+        state.removals
+    }
+
+    pub(crate) fn release(&self) {
+        let mut state = lock(&self.0);
+        state.followers -= 1;
+        state.unused_since = (state.followers == 0).then(Instant::now);
+    }
+
+    /// Removes the followers' hooks, if there has been none for a while.
+    pub(crate) fn tidy(&self, space: &AddressSpace) {
+        let mut state = lock(&self.0);
+        if state
+            .unused_since
+            .take_if(|since| since.elapsed() > LINGER)
+            .is_some()
+        {
+            state.removals += 1;
+            for known in state
+                .known
+                .values_mut()
+                .filter(|known| !matches!(known.hook.site, Site::Rdpmc(_)))
+            {
+                known.is_wanted = false;
+                known.hook.undo(space);
+            }
+        }
+    }
+}

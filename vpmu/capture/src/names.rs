@@ -1,0 +1,67 @@
+//! Names single addresses of a guest's programs, or of a bare-metal guest.
+
+use std::path::{Path, PathBuf};
+
+use vpmu_guest::Mapping;
+use vpmu_profile::Layer;
+use vpmu_profile::recording::Object;
+use vpmu_profile::symbols::{Binary, Store};
+
+use crate::Error;
+use crate::record::places;
+
+/// Names addresses from the files that the host has of a guest.
+pub struct Namer {
+    store: Store,
+    folders: Vec<PathBuf>,
+    bare_kernel: Option<Binary>,
+}
+
+impl Namer {
+    /// For a guest that can see these folders of the host's, or that is this ELF file.
+    pub fn new(folders: Vec<PathBuf>, bare_kernel: Option<&Path>) -> Result<Self, Error> {
+        Ok(Self {
+            store: Store::new(None)?,
+            bare_kernel: bare_kernel.and_then(Binary::open),
+            folders,
+        })
+    }
+
+    /// The function that has `address`, or else its file in brackets.
+    pub fn function(&mut self, mappings: &[Mapping], address: u64) -> Option<String> {
+        if let Some(kernel) = &self.bare_kernel {
+            return kernel.name(address.wrapping_sub(kernel.base_address()));
+        }
+        let mapping = mappings
+            .iter()
+            .find(|mapping| (mapping.start..mapping.end).contains(&address))?;
+        let offset = address.wrapping_sub(mapping.base);
+        let object = Object {
+            layer: Layer::GuestUser,
+            path: mapping.path.clone(),
+            id: mapping.id.clone(),
+        };
+        let binary = match mapping.image.is_empty() {
+            true => self
+                .store
+                .find(&object, &places(&self.folders, &mapping.path)),
+            false => Binary::from_bytes(&mapping.image).map(Into::into),
+        };
+        let file = || {
+            format!(
+                "[{}]",
+                mapping
+                    .path
+                    .rsplit('/')
+                    .next()
+                    .unwrap_or_default()
+                    .trim_matches(['[', ']'])
+            )
+        };
+        Some(
+            binary
+                .and_then(|binary| binary.name(offset))
+                .unwrap_or_else(file),
+        )
+    }
+}

@@ -1,0 +1,45 @@
+//! The instruction follower's fast path.
+//!
+//! An [`Interpreter`] runs a stopped vCPU's ordinary integer code, and notes each branch. It stops
+//! before anything else: a system or vector instruction, an atomic, a fault, device memory, or a
+//! page whose accessed or dirty bit is clear. The VMM has the CPU do that [`Instruction`].
+
+mod alu;
+mod decode;
+mod execute;
+mod instruction;
+mod interpreter;
+mod mmu;
+mod op;
+mod page;
+
+pub use instruction::{Class, Instruction};
+pub use interpreter::{Interpreter, Run};
+
+use vpmu_guest::PagingRegisters;
+
+/// The registers that interpreted code can change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Registers {
+    /// In the order of their encodings: RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8 and so on.
+    pub general: [u64; 16],
+    /// The instruction pointer.
+    pub rip: u64,
+    /// The flags. The trap flag must be clear.
+    pub rflags: u64,
+}
+
+/// The state that it cannot change. 32-bit code must have flat CS, DS, ES and SS.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Context {
+    /// How addresses are translated.
+    pub paging: PagingRegisters,
+    /// Whether the code is 64-bit, or else 32-bit.
+    pub is_64_bit: bool,
+    /// The privilege level.
+    pub level: u8,
+    /// The base of FS.
+    pub fs_base: u64,
+    /// The base of GS.
+    pub gs_base: u64,
+}
