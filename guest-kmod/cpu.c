@@ -16,11 +16,17 @@
 
 #include "vpmu.h"
 
+/* In masks of slots, this stands for the trace. */
+#define TRACE	BIT(VPMU_PV_COUNTERS)
+#define SPANS	64
+
 /**
  * struct vpmu_cpu - one CPU's side of the interface
  * @page: shared with the VMM
  * @counters: by slot
  * @seen: how much of each slot's reading has been passed on to its counter
+ * @trace: the one that is on this CPU, or NULL
+ * @trace_seen: as @seen
  * @taken: slots that have a counter
  * @wanted: those that should be running
  * @running: those that are
@@ -33,6 +39,8 @@ struct vpmu_cpu {
 	struct vpmu_pv_page *page;
 	struct vpmu_counter *counters[VPMU_PV_COUNTERS];
 	struct vpmu_pv_reading seen[VPMU_PV_COUNTERS];
+	struct vpmu_trace *trace;
+	struct vpmu_pv_trace_reading trace_seen;
 	unsigned long taken;
 	unsigned long wanted;
 	unsigned long running;
@@ -43,12 +51,14 @@ struct vpmu_cpu {
 };
 
 static_assert(sizeof(struct vpmu_pv_page) == PAGE_SIZE);
-static_assert(sizeof(struct vpmu_pv_stop) + VPMU_PV_COUNTERS * sizeof(struct vpmu_pv_start) <=
+static_assert(sizeof(struct vpmu_pv_stop) + VPMU_PV_COUNTERS * sizeof(struct vpmu_pv_start) +
+	      sizeof(struct vpmu_pv_trace) + SPANS * sizeof(struct vpmu_pv_span) <=
 	      sizeof_field(struct vpmu_pv_page, commands));
 
 static DEFINE_PER_CPU(struct vpmu_cpu, vpmu_cpu);
 static u32 doorbell_msr __read_mostly;
 unsigned int vpmu_nr_counters __read_mostly;
+bool vpmu_can_trace __read_mostly;
 
 static void *add_command(struct vpmu_cpu *cpu, u16 kind, u16 size)
 {
@@ -65,7 +75,20 @@ static void add_stop(struct vpmu_cpu *cpu, unsigned long slots)
 {
 	struct vpmu_pv_stop *stop = add_command(cpu, VPMU_PV_STOP, sizeof(*stop));
 
-	stop->counters = slots;
+	stop->counters = slots & ~TRACE;
+	if (slots & TRACE)
+		add_command(cpu, VPMU_PV_TRACE, sizeof(struct vpmu_pv_trace));
+}
+
+static void add_trace(struct vpmu_cpu *cpu)
+{
+	struct vpmu_pv_trace *start = add_command(cpu, VPMU_PV_TRACE, sizeof(*start));
+	size_t size = vpmu_trace_lend(cpu->trace, start->spans, SPANS) * sizeof(*start->spans);
+
+	start->rings = cpu->trace->rings;
+	start->head.size += size;
+	cpu->length += size;
+	cpu->trace_seen = (struct vpmu_pv_trace_reading){};
 }
 
 static void add_start(struct vpmu_cpu *cpu, unsigned int slot)
@@ -114,6 +137,16 @@ static void collect(struct vpmu_cpu *cpu)
 		counter->missed_ns += now.missed_ns - seen->missed_ns;
 		*seen = now;
 	}
+	if (cpu->running & TRACE) {
+		struct vpmu_pv_trace_reading now = {
+			.recorded = READ_ONCE(cpu->page->trace.recorded),
+			.dropped = READ_ONCE(cpu->page->trace.dropped),
+		};
+
+		vpmu_trace_advance(cpu->trace, now.recorded - cpu->trace_seen.recorded,
+				   now.dropped - cpu->trace_seen.dropped);
+		cpu->trace_seen = now;
+	}
 }
 
 /* Makes the VMM run exactly the counters that are wanted. */
@@ -126,6 +159,8 @@ static void commit(struct vpmu_cpu *cpu, unsigned int flags)
 		add_stop(cpu, cpu->stale & ~starting);
 	for_each_set_bit(slot, &starting, VPMU_PV_COUNTERS)
 		add_start(cpu, slot);
+	if (starting & TRACE)
+		add_trace(cpu);
 	cpu->running = cpu->wanted;
 	cpu->stale = 0;
 	if (cpu->length || flags)
@@ -179,25 +214,52 @@ void vpmu_counter_start(struct vpmu_counter *counter)
 	__set_bit(counter->slot, &this_cpu_ptr(&vpmu_cpu)->wanted);
 }
 
-void vpmu_counter_stop(struct vpmu_counter *counter)
+static void stop(struct vpmu_cpu *cpu, unsigned long unwanted, bool follows_task)
 {
-	struct vpmu_cpu *cpu = this_cpu_ptr(&vpmu_cpu);
-	unsigned long stopping = 0;
+	unsigned long stopping = cpu->running;
 	unsigned int slot;
 
-	__clear_bit(counter->slot, &cpu->wanted);
-	if (!test_bit(counter->slot, &cpu->running))
+	cpu->wanted &= ~unwanted;
+	if (!(cpu->running & unwanted))
 		return;
 
-	/* The task's counters always go: perf takes them off before it takes off the CPU's. */
+	/* The task's always go: perf takes them off before it takes off the CPU's. */
 	for_each_set_bit(slot, &cpu->running, VPMU_PV_COUNTERS) {
-		if (cpu->counters[slot]->follows_task || !counter->follows_task)
-			stopping |= BIT(slot);
+		if (follows_task && !cpu->counters[slot]->follows_task)
+			stopping &= ~BIT(slot);
 	}
+	if (follows_task && cpu->trace && !cpu->trace->follows_task)
+		stopping &= ~TRACE;
 	add_stop(cpu, stopping);
 	ring(cpu, 0);
 	collect(cpu);
 	cpu->running &= ~stopping;
+}
+
+void vpmu_counter_stop(struct vpmu_counter *counter)
+{
+	stop(this_cpu_ptr(&vpmu_cpu), BIT(counter->slot), counter->follows_task);
+}
+
+bool vpmu_is_tracing(void)
+{
+	return __this_cpu_read(vpmu_cpu.trace);
+}
+
+void vpmu_trace_start(struct vpmu_trace *trace)
+{
+	struct vpmu_cpu *cpu = this_cpu_ptr(&vpmu_cpu);
+
+	cpu->trace = trace;
+	cpu->wanted |= TRACE;
+}
+
+void vpmu_trace_stop(void)
+{
+	struct vpmu_cpu *cpu = this_cpu_ptr(&vpmu_cpu);
+
+	stop(cpu, TRACE, cpu->trace->follows_task);
+	cpu->trace = NULL;
 }
 
 void vpmu_counters_update(void)
@@ -280,6 +342,7 @@ int __init vpmu_cpus_init(void)
 	if (!base)
 		return -ENODEV;
 	doorbell_msr = cpuid_eax(base + 1);
+	vpmu_can_trace = cpuid_ecx(base + 1) & VPMU_PV_CAN_TRACE;
 	vpmu_nr_counters = min_t(u32, cpuid_ebx(base + 1), VPMU_PV_COUNTERS);
 
 	for_each_possible_cpu(cpu) {

@@ -30,7 +30,6 @@ void vpmu_mailbox_destroy(struct vpmu_mailbox *mailbox)
 void vpmu_mailbox_send(struct vpmu_mailbox *mailbox, struct vpmu_overflow *message)
 {
 	message->size = sizeof(*message);
-	message->kind = VPMU_MESSAGE_OVERFLOW;
 	message->cpu = smp_processor_id();
 	message->tid = task_pid_nr_ns(current, mailbox->pid_ns);
 	message->dropped = mailbox->dropped;

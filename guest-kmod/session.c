@@ -17,12 +17,14 @@ static_assert(VPMU_KERNEL == VPMU_PV_KERNEL && VPMU_USER == VPMU_PV_USER);
  * @lock: makes its calls take turns
  * @set: its counters
  * @is_started: as of the last call
+ * @trace: in use once @set points to it
  * @mailbox: written only by the CPU that the set is on
  */
 struct session {
 	struct mutex lock;
 	struct vpmu_set set;
 	bool is_started;
+	struct vpmu_trace trace;
 	struct vpmu_mailbox mailbox;
 };
 
@@ -38,6 +40,10 @@ union argument {
 	struct vpmu_write write;
 	struct vpmu_read read;
 	struct vpmu_attach attach;
+	struct vpmu_trace_configure trace_configure;
+	struct vpmu_trace_status trace_status;
+	struct vpmu_trace_read trace_read;
+	struct vpmu_trace_clear trace_clear;
 };
 
 static void send_overflow(struct vpmu_counter *counter, struct pt_regs *regs)
@@ -46,6 +52,7 @@ static void send_overflow(struct vpmu_counter *counter, struct pt_regs *regs)
 	struct session *session = container_of(member->set, struct session, set);
 	bool may_see = user_mode(regs) || counter->event.rings & VPMU_KERNEL;
 	struct vpmu_overflow message = {
+		.kind = VPMU_MESSAGE_OVERFLOW,
 		.counter = member - session->set.members,
 		.periods = 1 + div64_u64(-local64_read(&member->left), member->period),
 		.value = local64_read(&member->count),
@@ -300,6 +307,43 @@ static int call_stop(struct session *session, union argument *arg)
 	return 0;
 }
 
+static int call_trace_configure(struct session *session, union argument *arg)
+{
+	if (state_of(session) & VPMU_STARTED)
+		return -EINPROGRESS;
+	return vpmu_trace_create(&session->set, &session->trace, &arg->trace_configure);
+}
+
+static int access_trace(struct session *session, vpmu_access_t *access, union argument *arg)
+{
+	if (!session->set.trace)
+		return -ENODATA;
+	vpmu_set_change(&session->set, access, arg);
+	return 0;
+}
+
+static int call_trace_status(struct session *session, union argument *arg)
+{
+	return access_trace(session, vpmu_trace_status, arg);
+}
+
+static int call_trace_read(struct session *session, union argument *arg)
+{
+	int err = arg->trace_read.reserved ? -EINVAL : access_trace(session, vpmu_trace_read, arg);
+
+	return !err && arg->trace_read.index == U64_MAX ? -EINVAL : err;
+}
+
+static int call_trace_drain(struct session *session, union argument *arg)
+{
+	return arg->trace_read.reserved ? -EINVAL : access_trace(session, vpmu_trace_drain, arg);
+}
+
+static int call_trace_clear(struct session *session, union argument *arg)
+{
+	return access_trace(session, vpmu_trace_clear, arg);
+}
+
 static const struct call {
 	int (*run)(struct session *session, union argument *arg);
 	u32 size;
@@ -315,6 +359,12 @@ static const struct call {
 	[_IOC_NR(VPMU_DETACH)] = { call_detach },
 	[_IOC_NR(VPMU_START)] = { call_start },
 	[_IOC_NR(VPMU_STOP)] = { call_stop },
+	[_IOC_NR(VPMU_TRACE_CONFIGURE)] = { call_trace_configure,
+					    sizeof(struct vpmu_trace_configure) },
+	[_IOC_NR(VPMU_TRACE_STATUS)] = { call_trace_status, sizeof(struct vpmu_trace_status), true },
+	[_IOC_NR(VPMU_TRACE_READ)] = { call_trace_read, sizeof(struct vpmu_trace_read), true },
+	[_IOC_NR(VPMU_TRACE_DRAIN)] = { call_trace_drain, sizeof(struct vpmu_trace_read), true },
+	[_IOC_NR(VPMU_TRACE_CLEAR)] = { call_trace_clear, sizeof(struct vpmu_trace_clear) },
 };
 
 static int fetch_argument(union argument *arg, const void __user *from, u32 size)
@@ -346,15 +396,15 @@ static long session_ioctl(struct file *file, unsigned int number, unsigned long 
 	if (err)
 		return err;
 
+	/* Before the call, so that one whose reply cannot be written changes nothing. */
+	if (call->replies && put_user(arg.size, (u32 __user *)user))
+		return -EFAULT;
 	if (mutex_lock_killable(&session->lock))
 		return -EINTR;
 	err = call->run(session, &arg);
-	if (!err && call->replies && copy_to_user(user, &arg, call->size)) {
-		if (number == VPMU_ALLOCATE)
-			free_counters(session, arg.allocate.counters);
-		err = -EFAULT;
-	}
 	mutex_unlock(&session->lock);
+	if (!err && call->replies && copy_to_user(user, &arg, call->size))
+		return -EFAULT;
 	return err;
 }
 
@@ -372,6 +422,13 @@ static __poll_t session_poll(struct file *file, poll_table *table)
 	return vpmu_mailbox_poll(&session->mailbox, file, table);
 }
 
+static int session_mmap(struct file *file, struct vm_area_struct *area)
+{
+	struct session *session = file->private_data;
+
+	return vpmu_trace_mmap(&session->set, area);
+}
+
 static int session_open(struct inode *inode, struct file *file)
 {
 	struct session *session = kvzalloc(sizeof(*session), GFP_KERNEL_ACCOUNT);
@@ -381,6 +438,7 @@ static int session_open(struct inode *inode, struct file *file)
 	mutex_init(&session->lock);
 	vpmu_set_init(&session->set);
 	vpmu_mailbox_init(&session->mailbox);
+	session->trace.mailbox = &session->mailbox;
 	file->private_data = session;
 	return stream_open(inode, file);
 }
@@ -392,6 +450,8 @@ static int session_release(struct inode *inode, struct file *file)
 	if (session->set.carrier)
 		vpmu_set_detach(&session->set);
 	free_counters(session, session->set.allocated);
+	if (session->set.trace)
+		vpmu_trace_destroy(&session->trace);
 	vpmu_mailbox_destroy(&session->mailbox);
 	kvfree(session);
 	return 0;
@@ -405,6 +465,7 @@ static const struct file_operations session_operations = {
 	.compat_ioctl = compat_ptr_ioctl,
 	.read = session_read,
 	.poll = session_poll,
+	.mmap = session_mmap,
 };
 
 static struct miscdevice device = {

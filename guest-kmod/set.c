@@ -38,12 +38,17 @@ void vpmu_set_init(struct vpmu_set *set)
 
 static void add_members(struct vpmu_set *set)
 {
+	bool follows_task = set->carrier->attach_state & PERF_ATTACH_TASK;
 	unsigned int index;
 
+	if (set->trace) {
+		set->trace->follows_task = follows_task;
+		vpmu_trace_start(set->trace);
+	}
 	for_each_set_bit(index, &set->allocated, VPMU_PV_COUNTERS) {
 		struct vpmu_counter *counter = &set->members[index].counter;
 
-		counter->follows_task = set->carrier->attach_state & PERF_ATTACH_TASK;
+		counter->follows_task = follows_task;
 		vpmu_counter_add(counter);
 		if (counter->event.rings)
 			vpmu_counter_start(counter);
@@ -56,6 +61,8 @@ static void del_members(struct vpmu_set *set)
 
 	for_each_set_bit(index, &set->allocated, VPMU_PV_COUNTERS)
 		vpmu_counter_del(&set->members[index].counter);
+	if (set->trace)
+		vpmu_trace_stop();
 }
 
 int vpmu_set_arrive(struct vpmu_set *set)
@@ -63,7 +70,10 @@ int vpmu_set_arrive(struct vpmu_set *set)
 	int err = -EAGAIN;
 
 	raw_spin_lock(&set->lock);
-	if (hweight_long(set->allocated) <= vpmu_free_slots()) {
+	if (hweight_long(set->allocated) <= vpmu_free_slots() &&
+	    !(set->trace && vpmu_is_tracing())) {
+		if (set->trace)
+			vpmu_trace_mark(set->trace, VPMU_MARK_ARRIVES);
 		add_members(set);
 		set->cpu = smp_processor_id();
 		err = 0;
@@ -76,6 +86,8 @@ void vpmu_set_depart(struct vpmu_set *set)
 {
 	raw_spin_lock(&set->lock);
 	del_members(set);
+	if (set->trace)
+		vpmu_trace_mark(set->trace, VPMU_MARK_DEPARTS);
 	set->cpu = -1;
 	raw_spin_unlock(&set->lock);
 }

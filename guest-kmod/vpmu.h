@@ -9,6 +9,8 @@
 
 #include "paravirt.h"
 
+struct vpmu_trace;
+
 /* cpu.c */
 
 /**
@@ -36,6 +38,7 @@ struct vpmu_counter {
 };
 
 extern unsigned int vpmu_nr_counters;
+extern bool vpmu_can_trace;
 
 int vpmu_cpus_init(void);
 void vpmu_cpus_exit(void);
@@ -50,6 +53,9 @@ void vpmu_counter_del(struct vpmu_counter *counter);
 void vpmu_counter_start(struct vpmu_counter *counter);
 void vpmu_counter_stop(struct vpmu_counter *counter);
 void vpmu_counters_update(void);
+bool vpmu_is_tracing(void);
+void vpmu_trace_start(struct vpmu_trace *trace);
+void vpmu_trace_stop(void);
 
 /* pmu.c */
 
@@ -74,6 +80,7 @@ struct vpmu_member {
  * @lock: guards @cpu, and the rest while the set is on none
  * @cpu: the CPU that it is on, which alone may touch it, or -1
  * @carrier: the perf event that brings it there, while it is attached
+ * @trace: its branch trace, or NULL
  * @allocated: the members in use
  * @members: those without rings are not configured
  */
@@ -81,6 +88,7 @@ struct vpmu_set {
 	raw_spinlock_t lock;
 	int cpu;
 	struct perf_event *carrier;
+	struct vpmu_trace *trace;
 	unsigned long allocated;
 	struct vpmu_member members[VPMU_PV_COUNTERS];
 };
@@ -132,6 +140,46 @@ void vpmu_sessions_exit(void);
 /* sysfs.c */
 
 extern const struct attribute_group *vpmu_attr_groups[];
+
+/* trace.c */
+
+/**
+ * struct vpmu_trace - a ring of branches
+ * @records: the ring
+ * @capacity: its size
+ * @threshold: unread records at which @mailbox gets a message, or 0 if it is circular
+ * @rings: where it traces
+ * @first: the index of the oldest record
+ * @end: that of the next
+ * @dropped: records for which there was no room
+ * @follows_task: as for a counter
+ * @mailbox: its session's
+ * @user: who is charged for it
+ */
+struct vpmu_trace {
+	struct vpmu_record *records;
+	u32 capacity;
+	u32 threshold;
+	u32 rings;
+	u64 first;
+	u64 end;
+	u64 dropped;
+	bool follows_task;
+	struct vpmu_mailbox *mailbox;
+	struct user_struct *user;
+};
+
+int vpmu_trace_create(struct vpmu_set *set, struct vpmu_trace *trace,
+		      const struct vpmu_trace_configure *config);
+void vpmu_trace_destroy(struct vpmu_trace *trace);
+int vpmu_trace_mmap(struct vpmu_set *set, struct vm_area_struct *area);
+vpmu_access_t vpmu_trace_status, vpmu_trace_read, vpmu_trace_drain, vpmu_trace_clear;
+
+/* For the CPU that it is on. */
+unsigned int vpmu_trace_lend(const struct vpmu_trace *trace, struct vpmu_pv_span *spans,
+			     unsigned int most);
+void vpmu_trace_advance(struct vpmu_trace *trace, u64 recorded, u64 dropped);
+void vpmu_trace_mark(struct vpmu_trace *trace, u64 mark);
 
 /* unexported.c */
 

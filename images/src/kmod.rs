@@ -32,6 +32,7 @@ const SOURCES: &[(&str, &str)] = &sources![
     "session.c",
     "set.c",
     "sysfs.c",
+    "trace.c",
     "unexported.c",
     "vpmu.h"
 ];

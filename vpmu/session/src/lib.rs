@@ -17,6 +17,7 @@
 //! Errors are the driver's, which `docs/sessions.md` lists. A call that fails changes nothing.
 
 mod sys;
+mod trace;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -26,6 +27,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use zerocopy::{FromBytes, IntoBytes};
 
 use sys::{MAX_COUNTERS, Order};
+pub use trace::{Record, TraceStatus, WhenFull};
 
 /// One of a session's counters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +72,7 @@ bitflags::bitflags! {
         const STARTED = 2;
         /// Its thread has exited or gained privileges, or its CPU has gone offline.
         const ENDED = 4;
-        /// A pinned perf event got to its counters first, and it has counted nothing since.
+        /// It has stopped, since a pinned perf event had its counters or another session the trace.
         const DISPLACED = 8;
     }
 }
@@ -281,8 +283,8 @@ impl Session {
         sys::order(self.as_fd(), Order::Stop)
     }
 
-    /// Waits for messages, and returns the overflows among them. To wait for other things too,
-    /// poll the session's descriptor.
+    /// Waits for messages, and returns the overflows among them: none, if a trace has reached its
+    /// threshold. To wait for other things too, poll the session's descriptor.
     pub fn overflows(&self) -> io::Result<Vec<Overflow>> {
         let mut buffer = [0; 4096];
         let length = (&self.0).read(&mut buffer)?;

@@ -12,6 +12,10 @@ pub(crate) const TARGET_THREAD: u32 = 0;
 pub(crate) const TARGET_CPU: u32 = 1;
 pub(crate) const MESSAGE_OVERFLOW: u32 = 1;
 
+pub(crate) const MARK_ARRIVES: u64 = 0x8000_0001 << 32;
+pub(crate) const MARK_DEPARTS: u64 = 0x8000_0002 << 32;
+const RECORDS_PER_READ: usize = 64;
+
 const FIRST_CALL: u32 = 0xbd00;
 
 /// What every argument and message starts with.
@@ -50,6 +54,11 @@ arguments! {
     Write = 4 { counters: u32, reserved: u32, values: [u64; MAX_COUNTERS] }
     Read = 5 { counters: u32, state: u32, counts: [Count; MAX_COUNTERS] }
     Attach = 6 { target: u32, id: i32 }
+    TraceConfigure = 10 { rings: u32, capacity: u32, threshold: u32, reserved: u32 }
+    TraceStatus = 11 { first: u64, end: u64, dropped: u64 }
+    TraceRead = 12 { index: u64, count: u32, reserved: u32, records: [[u64; 2]; RECORDS_PER_READ] }
+    TraceDrain = 13 { index: u64, count: u32, reserved: u32, records: [[u64; 2]; RECORDS_PER_READ] }
+    TraceClear = 14 { end: u64 }
 }
 
 /// The calls that take no argument.
@@ -129,7 +138,19 @@ mod tests {
         layout!(header, Attach = "vpmu_attach" after Head: target, id);
         layout!(header, Overflow = "vpmu_overflow" after Head:
             counter, cpu, tid, dropped, periods, value, ip, time_ns);
+        layout!(header, TraceConfigure = "vpmu_trace_configure" after Head: rings, capacity, threshold);
+        layout!(header, TraceStatus = "vpmu_trace_status" after Head: first, end, dropped);
+        layout!(header, TraceRead = "vpmu_trace_read" after Head: index, count, records);
+        layout!(header, TraceDrain = "vpmu_trace_read" after Head: index, count, records);
+        layout!(header, TraceClear = "vpmu_trace_clear" after Head: end);
+        header.expect("VPMU_MARK_ARRIVES >> 32", MARK_ARRIVES >> 32);
+        header.expect("VPMU_MARK_DEPARTS >> 32", MARK_DEPARTS >> 32);
         for (name, value) in [
+            ("TRACE_CONFIGURE", TraceConfigure::CALL),
+            ("TRACE_STATUS", TraceStatus::CALL),
+            ("TRACE_READ", TraceRead::CALL),
+            ("TRACE_DRAIN", TraceDrain::CALL),
+            ("TRACE_CLEAR", TraceClear::CALL),
             ("INFO", Info::CALL),
             ("ALLOCATE", Allocate::CALL),
             ("FREE", Free::CALL),

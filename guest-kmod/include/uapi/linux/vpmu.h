@@ -18,7 +18,7 @@
 #define VPMU_STARTED		(1 << 1)
 /* Its thread has exited or gained privileges, or its CPU has gone offline. */
 #define VPMU_ENDED		(1 << 2)
-/* A pinned perf event got to its counters first, and it has counted nothing since. */
+/* It has stopped, since a pinned perf event had its counters or another session the trace. */
 #define VPMU_DISPLACED		(1 << 3)
 
 struct vpmu_info {
@@ -96,7 +96,55 @@ struct vpmu_attach {
 	__s32 id;
 };
 
+#define VPMU_MAX_RECORDS	(1 << 24)
+
+struct vpmu_trace_configure {
+	__u32 size;
+	__u32 flags;
+	__u32 rings;
+	__u32 capacity;		/* in records: a power of two, from 256 */
+	__u32 threshold;	/* unread records at which a message is sent; 0 for a circular trace */
+	__u32 reserved;
+};
+
+/* With one of these in its upper half, `from` is a CPU and `to` a time of CLOCK_MONOTONIC. */
+#define VPMU_MARK_ARRIVES	0x8000000100000000ULL
+#define VPMU_MARK_DEPARTS	0x8000000200000000ULL
+
+/* In the mapped trace, a record is at its index modulo the capacity. */
+struct vpmu_record {
+	__u64 from;
+	__u64 to;
+};
+
+struct vpmu_trace_status {
+	__u32 size;
+	__u32 flags;
+	__u64 first;		/* out: the index of the oldest record */
+	__u64 end;		/* out: that of the next */
+	__u64 dropped;		/* out: records for which there was no room */
+};
+
+#define VPMU_RECORDS_PER_READ	64
+
+struct vpmu_trace_read {
+	__u32 size;
+	__u32 flags;
+	__u64 index;		/* of the first; out, if it drains */
+	__u32 count;		/* out */
+	__u32 reserved;
+	struct vpmu_record records[VPMU_RECORDS_PER_READ];
+};
+
+struct vpmu_trace_clear {
+	__u32 size;
+	__u32 flags;
+	__u64 end;		/* records before this index go */
+};
+
 #define VPMU_MESSAGE_OVERFLOW	1
+/* The same struct. Its value is the trace's end, and it has no counter, periods or ip. */
+#define VPMU_MESSAGE_THRESHOLD	2
 
 /* read() gives whole messages. Step over kinds that you do not know by their size. */
 struct vpmu_overflow {
@@ -124,5 +172,11 @@ struct vpmu_overflow {
 #define VPMU_DETACH		_IO(0xbd, 7)
 #define VPMU_START		_IO(0xbd, 8)
 #define VPMU_STOP		_IO(0xbd, 9)
+
+#define VPMU_TRACE_CONFIGURE	_IO(0xbd, 10)
+#define VPMU_TRACE_STATUS	_IO(0xbd, 11)
+#define VPMU_TRACE_READ		_IO(0xbd, 12)
+#define VPMU_TRACE_DRAIN	_IO(0xbd, 13)	/* takes a struct vpmu_trace_read */
+#define VPMU_TRACE_CLEAR	_IO(0xbd, 14)
 
 #endif
