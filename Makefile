@@ -40,6 +40,8 @@ test: check build
 
 bench: build
 	TALLYVM=$(TALLYVM) cargo bench --locked -p vpmu-profile --bench report
+	@scripts/setup.sh test
+	TALLYVM=$(TALLYVM) cargo test --locked -p tallyvm-tests --test follower_bench -- --nocapture
 
 # Under sudo this installs what `make` built, since root seldom has a Rust toolchain.
 install: $(if $(and $(SUDO_USER),$(wildcard $(TALLYVM))),,build)

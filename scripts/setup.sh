@@ -107,7 +107,7 @@ demo)
     install_packages "$(perf_package) $lab_packages"
     ;;
 test)
-    install_packages "$(perf_package) bsdutils kmod util-linux $lab_packages"
+    install_packages "$(perf_package) bsdutils busybox-static gdb kmod util-linux $lab_packages"
     ;;
 *)
     die "usage: $0 build|check|demo|test"

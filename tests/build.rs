@@ -1,16 +1,20 @@
 //! Compiles the workloads.
 
+mod random_program;
+
 use std::path::Path;
 use std::process::Command;
 
 const STATIC: &str = "-static";
 const NO_LIBC: &str = "-static -nostdlib";
-const SESSION: &str = "session/main.c session/counting.c session/guards.c session/stress.c";
+const SESSION: &str =
+    "session/main.c session/counting.c session/guards.c session/stress.c session/tracing.c";
 const WITH_UAPI: &str = "-static -I../../guest-kmod/include/uapi";
 const BARE_METAL: &str = "-static -m32 -ffreestanding -nostdlib -fno-pic -fno-stack-protector \
     -fno-omit-frame-pointer -mgeneral-regs-only -Wl,-Ttext-segment=0x100000,--build-id=none";
 
-const WORKLOADS: [(&str, &str, &str); 12] = [
+/// A source with `$` in front is generated.
+const WORKLOADS: [(&str, &str, &str); 19] = [
     ("loop", "loop.S", NO_LIBC),
     ("pair", "pair.S", NO_LIBC),
     ("mix", "mix.S", NO_LIBC),
@@ -24,6 +28,13 @@ const WORKLOADS: [(&str, &str, &str); 12] = [
         "tower.c",
         "-m32 -fno-omit-frame-pointer -fno-jump-tables",
     ),
+    ("branches", "branches.S", NO_LIBC),
+    ("calls", "calls.c", STATIC),
+    ("trapflag", "trapflag.c", STATIC),
+    ("sorter32", "sorter.c", "-static -m32"),
+    ("bare-bts", "bare-start.S bare-bts.c", BARE_METAL),
+    ("random1", "$random1.s", NO_LIBC),
+    ("random2", "$random2.s", NO_LIBC),
     ("session", SESSION, WITH_UAPI),
     (
         "self-monitor",
@@ -42,13 +53,25 @@ fn main() {
         println!("cargo::rerun-if-changed={folder}");
     }
     let folder = std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR");
+    let folder = Path::new(&folder);
+    for seed in [1, 2] {
+        let program = random_program::generate(seed, 2000);
+        std::fs::write(folder.join(format!("random{seed}.s")), program)
+            .expect("cargo's folder is writable");
+    }
     for (name, sources, flags) in WORKLOADS {
+        let sources = sources.split(' ').map(|source| {
+            source
+                .strip_prefix('$')
+                .map_or(source.into(), |generated| folder.join(generated))
+        });
         let status = Command::new("cc")
             .current_dir("workloads")
             .args(["-O2", "-Wall", "-Wextra", "-Werror"])
-            .args(flags.split_whitespace().chain(sources.split(' ')))
+            .args(flags.split_whitespace())
+            .args(sources)
             .arg("-o")
-            .arg(Path::new(&folder).join(name))
+            .arg(folder.join(name))
             .status();
         let built = status.is_ok_and(|status| status.success());
         assert!(built, "cannot build {name}; run `scripts/setup.sh check`");

@@ -5,6 +5,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+pub mod branches;
 mod guest;
 pub mod host;
 mod kernels;

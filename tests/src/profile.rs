@@ -15,7 +15,7 @@ use crate::host;
 /// The fewest samples that a share is taken of.
 const ENOUGH: u64 = 100;
 
-/// A `tallyvm record` or `tallyvm stat` in the background. It is killed when dropped.
+/// A `tallyvm record`, `stat` or `trace` in the background. It is killed when dropped.
 pub struct Watcher {
     process: Child,
     stderr: BufReader<ChildStderr>,
@@ -88,8 +88,13 @@ impl Watcher {
 
     /// Ends `stat --json` as Ctrl-C does.
     pub fn json(&mut self) -> Value {
+        serde_json::from_str(&self.text()).unwrap()
+    }
+
+    /// Ends it as Ctrl-C does, and gives its output.
+    pub fn text(&mut self) -> String {
         self.interrupt();
-        serde_json::from_slice(&std::fs::read(self.scratch.path().join("stdout")).unwrap()).unwrap()
+        std::fs::read_to_string(self.scratch.path().join("stdout")).unwrap()
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod bare_metal;
 mod counting;
+mod following;
 mod foreign_vendor;
 mod losses;
 mod no_vpmu;
@@ -160,6 +161,7 @@ fn main() -> ExitCode {
             profiler::tests,
             stock_guests,
             paravirt::tests,
+            following::tests,
         ];
         parts.into_iter().flat_map(|tests| tests()).collect()
     })

@@ -46,7 +46,7 @@ void refuses_bad_arguments(void)
 		FAILS(ioctl(detached, call, NULL), EFAULT);
 	}
 	FAILS(ioctl(session, VPMU_START, 1L), EINVAL);
-	FAILS(ioctl(session, VPMU_STOP + 1, 0L), ENOTTY);
+	FAILS(ioctl(session, VPMU_TRACE_CLEAR + 1, 0L), ENOTTY);
 	FAILS(allocate(session, 0), EINVAL);
 	for (int index = 2; index < 32; index++) {
 		__u32 counters = 1 | 1U << index;

@@ -4,6 +4,7 @@
  *   session CHECK
  *   session survives_reloads MODULE
  *   session hold COUNT COMMAND...      runs the command while so many counters are allocated
+ *   session trace FILE COMMAND...      writes the command's trace records to the file
  */
 #include "session.h"
 
@@ -16,6 +17,7 @@ static const struct {
 	NAMED(counts_itself), NAMED(counts_a_migrating_thread), NAMED(counts_a_cpu),
 	NAMED(sends_overflows), NAMED(survives_exec_but_not_setuid), NAMED(keeps_to_the_supply),
 	NAMED(refuses_bad_arguments), NAMED(refuses_to_spy), NAMED(survives_a_race),
+	NAMED(keeps_a_trace_in_bounds), NAMED(overflows_precisely),
 };
 
 int main(int argc, char **argv)
@@ -23,6 +25,10 @@ int main(int argc, char **argv)
 	if (argc > 3 && !strcmp(argv[1], "hold")) {
 		CHECK(!allocate(open_session(), atoi(argv[2])));
 		CHECK(!execvp(argv[3], &argv[3]));
+	}
+	if (argc > 3 && !strcmp(argv[1], "trace")) {
+		trace_command(argv[2], &argv[3]);
+		return 0;
 	}
 	if (argc == 3 && !strcmp(argv[1], "survives_reloads")) {
 		survives_reloads(argv[2]);

@@ -132,4 +132,6 @@ static inline void check_exit(pid_t child)
 void counts_itself(void), counts_a_migrating_thread(void), counts_a_cpu(void);
 void sends_overflows(void), survives_exec_but_not_setuid(void);
 void keeps_to_the_supply(void), refuses_bad_arguments(void), refuses_to_spy(void);
+void keeps_a_trace_in_bounds(void), overflows_precisely(void);
+void trace_command(const char *path, char **command);
 void survives_a_race(void), survives_reloads(const char *module);
