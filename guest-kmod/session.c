@@ -341,6 +341,12 @@ static int call_trace_drain(struct session *session, union argument *arg)
 
 static int call_trace_clear(struct session *session, union argument *arg)
 {
+	u64 end = arg->trace_clear.end;
+	int err = access_trace(session, vpmu_trace_status, arg);
+
+	if (err || (end > arg->trace_status.end && end != U64_MAX))
+		return err ?: -EINVAL;
+	arg->trace_clear.end = end;
 	return access_trace(session, vpmu_trace_clear, arg);
 }
 

@@ -43,6 +43,22 @@ unsigned int vpmu_trace_lend(const struct vpmu_trace *trace, struct vpmu_pv_span
 	return count;
 }
 
+static void wake_if_due(struct vpmu_trace *trace)
+{
+	struct vpmu_overflow message = { .kind = VPMU_MESSAGE_THRESHOLD, .value = trace->end };
+
+	if (trace->threshold && trace->end - trace->first >= trace->threshold)
+		vpmu_mailbox_send(trace->mailbox, &message);
+}
+
+/* A reader that leaves a threshold's worth behind would otherwise never be woken again. */
+static void consume(struct vpmu_trace *trace, u64 end)
+{
+	trace->first = clamp(end, trace->first, trace->end);
+	if (kfifo_is_empty(&trace->mailbox->messages))
+		wake_if_due(trace);
+}
+
 void vpmu_trace_advance(struct vpmu_trace *trace, u64 recorded, u64 dropped)
 {
 	bool was_below = trace->end - trace->first < trace->threshold;
@@ -51,12 +67,8 @@ void vpmu_trace_advance(struct vpmu_trace *trace, u64 recorded, u64 dropped)
 	trace->dropped += dropped;
 	if (trace->end - trace->first > trace->capacity)
 		trace->first = trace->end - trace->capacity;
-	if (was_below && trace->end - trace->first >= trace->threshold) {
-		vpmu_mailbox_send(trace->mailbox, &(struct vpmu_overflow){
-			.kind = VPMU_MESSAGE_THRESHOLD,
-			.value = trace->end,
-		});
-	}
+	if (was_below)
+		wake_if_due(trace);
 }
 
 /* Only while the VMM has not been lent the ring. */
@@ -169,12 +181,12 @@ void vpmu_trace_drain(struct vpmu_set *set, void *data)
 
 	read->index = set->trace->first;
 	vpmu_trace_read(set, read);
-	set->trace->first += read->count;
+	consume(set->trace, read->index + read->count);
 }
 
 void vpmu_trace_clear(struct vpmu_set *set, void *data)
 {
 	const struct vpmu_trace_clear *clear = data;
 
-	set->trace->first = clamp(clear->end, set->trace->first, set->trace->end);
+	consume(set->trace, clear->end);
 }

@@ -55,6 +55,11 @@ static void sound_areas(void)
 	report("interrupts", interrupts);
 	report("at-once", records[5].from == (uint32_t)spin && records[5].to == (uint32_t)interrupt_handler);
 	report("full", stored());
+
+	/* It ends one branch after its threshold. */
+	lay_out(base, 10 * size, 4 * size);
+	trace(INTERRUPTING, 5);
+	report("tail", stored() == 7 && records[6].from == (uint32_t)spin_branch);
 }
 
 /* In all, 300 records have nowhere to go. */

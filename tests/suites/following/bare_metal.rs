@@ -35,7 +35,8 @@ fn works_the_debug_store() {
             "--kernel $WORKLOADS/bare-bts --vpmu=bts=on,follow={how}"
         ))
         .finish();
-        let sound = "filtered 0\ncircular 3\nright 1\nbeyond 0\ninterrupts 1\nat-once 1\nfull 10\n";
+        let sound =
+            "filtered 0\ncircular 3\nright 1\nbeyond 0\ninterrupts 1\nat-once 1\nfull 10\ntail 1\n";
         assert_eq!(
             ended.stdout,
             format!("{sound}misaligned 3\nalive 1\n"),

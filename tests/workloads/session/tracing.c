@@ -64,6 +64,7 @@ void keeps_a_trace_in_bounds(void)
 	struct vpmu_trace_read *some = ARGUMENT(trace_read);
 	struct rlimit one_page = { 4096, 4096 };
 	const struct vpmu_record *mapped;
+	struct vpmu_overflow message;
 	__u64 end;
 
 	FAILS(ioctl(circular, VPMU_TRACE_READ, some), ENODATA);
@@ -85,6 +86,14 @@ void keeps_a_trace_in_bounds(void)
 	CHECK(!configure_trace(dropping, VPMU_USER, 256, 100) && !attach(dropping, 0, 0));
 	count_own_loop(dropping);
 	CHECK(status(dropping).end == 256 && status(dropping).dropped >= 999999 + 2 - 256);
+
+	/* A reader that leaves a threshold's worth is woken again. */
+	FAILS(ioctl(dropping, VPMU_TRACE_CLEAR, ARGUMENT(trace_clear, .end = 257)), EINVAL);
+	for (end = 100; end <= 200; end += 100) {
+		CHECK(read(dropping, &message, sizeof(message)) > 0 && message.value >= 100);
+		CHECK(!ioctl(dropping, VPMU_TRACE_CLEAR, ARGUMENT(trace_clear, .end = end)));
+	}
+	FAILS(read(dropping, &message, sizeof(message)), EAGAIN);
 
 	FAILS(configure_trace(refused, VPMU_USER, 300, 0), EINVAL);
 	FAILS(configure_trace(refused, VPMU_USER, 256, 257), EINVAL);

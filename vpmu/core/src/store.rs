@@ -142,8 +142,17 @@ impl BranchStore {
                 ),
             }
         }
-        memory.write(buffer.fields[INDEX], &self.encoded)?;
-        buffer.fields[INDEX] += self.encoded.len() as u64;
+        // Those before an absent page still count.
+        let size = buffer.record_size() as usize;
+        let mut halves = std::iter::successors(Some(count), |count| {
+            Some(count / 2).filter(|&half| half > 0)
+        });
+        let count = halves.find(|count| {
+            memory
+                .write(buffer.fields[INDEX], &self.encoded[..count * size])
+                .is_some()
+        })?;
+        buffer.fields[INDEX] += (count * size) as u64;
         if buffer.fields[INDEX] >= buffer.fields[THRESHOLD] && !self.has_crossed {
             (self.has_crossed, self.wants_interrupt) = (true, true);
         }

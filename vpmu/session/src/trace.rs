@@ -83,7 +83,7 @@ impl Session {
         Ok(records(&read.records, read.count))
     }
 
-    /// Discards the records before this index.
+    /// Discards the records before this index, or all with `u64::MAX`.
     pub fn clear_trace(&self, end: u64) -> io::Result<()> {
         sys::call(self.as_fd(), |call: &mut sys::TraceClear| call.end = end).map(drop)
     }

@@ -139,7 +139,7 @@ struct vpmu_trace_read {
 struct vpmu_trace_clear {
 	__u32 size;
 	__u32 flags;
-	__u64 end;		/* records before this index go */
+	__u64 end;		/* records before this index go; all of them, with ~0 */
 };
 
 #define VPMU_MESSAGE_OVERFLOW	1

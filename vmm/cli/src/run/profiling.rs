@@ -62,11 +62,15 @@ impl Profiled {
                 )?;
                 relay(ours)
             }
-            Request::Trace { pid, branches } => {
+            Request::Trace {
+                pid,
+                branches,
+                duration,
+            } => {
                 let folders = self.folders.iter().map(Into::into).collect();
                 let namer =
                     Namer::new(folders, self.is_bare_metal.then_some(self.kernel.as_ref()))?;
-                trace::serve(&self.machine, namer, pid, branches)?
+                trace::serve(&self.machine, namer, pid, branches, duration)?
             }
             Request::Status | Request::Stop => bail!("that is not a profiler's request"),
         })

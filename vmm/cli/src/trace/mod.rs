@@ -48,7 +48,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
         branches,
         duration,
     } = args;
-    let mut until = Until::signalled()?;
+    let until = Until::signalled()?;
     let selection = Selection {
         names: vec![name.clone()],
         all: false,
@@ -59,11 +59,12 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
         &Request::Trace {
             pid: *pid,
             branches: *branches,
+            duration: *duration,
         },
     )
     .with_context(|| format!("cannot trace {name}"))?;
     log::info!("tracing for {duration:?}, or until Ctrl-C");
-    until.or_after(Some(*duration));
+
     stream.set_read_timeout(Some(Duration::from_millis(100)))?;
 
     let (mut from, mut to) = (BufReader::new(&stream), BufWriter::new(io::stdout().lock()));
@@ -95,7 +96,15 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
             written => written.context("cannot write the trace")?,
         }
     }
-    to.flush().context("cannot write the trace")?;
+    to.flush()
+        .or_else(|error| {
+            if error.kind() == ErrorKind::BrokenPipe {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })
+        .context("cannot write the trace")?;
     match (count, pid) {
         (0, Some(pid)) => {
             log::warn!("no process {pid} ran in user mode; --pid takes a process ID of the guest's")

@@ -30,6 +30,7 @@ pub(crate) fn serve(
     namer: Namer,
     pid: Option<u32>,
     most: Option<u64>,
+    duration: Duration,
 ) -> anyhow::Result<Answer> {
     let deadline = Instant::now() + PATIENCE * 3 / 4;
     let trace = loop {
@@ -40,6 +41,7 @@ pub(crate) fn serve(
     };
     let printer = Printer {
         left: most.unwrap_or(u64::MAX),
+        ends: Instant::now().checked_add(duration),
         places: HashMap::new(),
         mappings: None,
         trace,
@@ -55,6 +57,7 @@ struct Printer {
     trace: Trace,
     namer: Namer,
     left: u64,
+    ends: Option<Instant>,
     /// The text of recent addresses, under these mappings.
     places: HashMap<u64, String>,
     mappings: Option<Arc<[Mapping]>>,
@@ -65,10 +68,11 @@ impl Printer {
         client.set_write_timeout(Some(LONGEST_STALL))?;
         let mut out = BufWriter::new(client);
         while self.left > 0 {
+            self.mind_the_time();
             if has_hung_up(client) {
                 self.trace.stop();
             }
-            match self.trace.next(BETWEEN_LOOKS) {
+            match self.trace.receive(BETWEEN_LOOKS) {
                 Ok(stretch) => self.print_stretch(&stretch, &mut out)?,
                 Err(RecvTimeoutError::Timeout) => out.flush()?,
                 Err(RecvTimeoutError::Disconnected) => break,
@@ -77,6 +81,13 @@ impl Printer {
         drop(self.trace);
         writeln!(out, "{END}")?;
         out.flush()
+    }
+
+    /// A client that is held up by its own reader cannot tell us.
+    fn mind_the_time(&mut self) {
+        if self.ends.take_if(|ends| *ends <= Instant::now()).is_some() {
+            self.trace.stop();
+        }
     }
 
     fn print_stretch(&mut self, stretch: &Stretch, out: &mut impl Write) -> io::Result<()> {
@@ -114,6 +125,7 @@ impl Printer {
                 self.places[&branch.from], self.places[&branch.to]
             )?;
             self.left -= 1;
+            self.mind_the_time();
         }
         Ok(())
     }

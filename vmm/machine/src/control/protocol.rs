@@ -49,6 +49,8 @@ pub enum Request {
         pid: Option<u32>,
         /// At most so many.
         branches: Option<u64>,
+        /// For at most so long.
+        duration: Duration,
     },
 }
 

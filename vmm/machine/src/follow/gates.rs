@@ -19,7 +19,7 @@ pub(super) struct Gates {
     /// How often the hooks had been removed by then.
     removals: u64,
     idt: Vec<u8>,
-    catches_returns: bool,
+    pub(super) catches_returns: bool,
 }
 
 impl Gates {

@@ -345,7 +345,7 @@ impl<'a> Follower<'a> {
             is_urgent,
         } = self.window;
         let is_handled_natively =
-            step.ring == Rings::USER && !self.wishes.all().contains(Rings::KERNEL);
+            self.gates.catches_returns && !self.wishes.all().contains(Rings::KERNEL);
         let is_due = !self.is_clean || is_urgent || is_handled_natively || since_event >= QUIET;
         if step.is_ours {
             self.debug

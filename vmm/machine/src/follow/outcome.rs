@@ -63,6 +63,8 @@ impl<'a> Follower<'a> {
             return Ok(false);
         };
         (self.unfinished_hook, self.is_clean) = (Some(hook.address), true);
+        // The guest must get on before the next interrupt.
+        self.is_cpus_turn = false;
         let is_served = match self.step.take().filter(|step| step.has_moved(&cpu)) {
             Some(step) => self.arrive(vcpu, &mut cpu, &step, hook, pmu)?,
             None => false,
@@ -156,9 +158,8 @@ impl<'a> Follower<'a> {
         hook: Hook,
         pmu: &mut Pmu<'_, 'a>,
     ) -> Result<()> {
-        // Where it leads may be user mode, and the guest must get on there before the next interrupt.
+        // A return may lead to user mode.
         self.is_coasting &= self.wishes.all().is_empty() || matches!(hook.site, Site::Entry(_));
-        self.is_cpus_turn = false;
         let is_done = match hook.site {
             Site::Return => {
                 self.emulate(vcpu, cpu, Instruction::decode(&hook.original, 64), pmu)?

@@ -1,5 +1,6 @@
 //! The host's trace of a guest's branches.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::sync::{Arc, Mutex, Weak};
@@ -14,7 +15,8 @@ use crate::error::{Error, Result};
 use crate::memory::Memory;
 use crate::vcpu::orders::{Mailbox, Order};
 
-const QUEUED_STRETCHES: usize = 64;
+const QUEUED_STRETCHES: usize = 16;
+const TIME_TO_STOP: Duration = Duration::from_secs(1);
 
 /// Branches that one vCPU took in a row.
 pub struct Stretch {
@@ -86,6 +88,7 @@ impl Traces {
             observer: Observer::new(inspector.clone()),
             is_over: is_over.clone(),
             vcpus: vcpus.into(),
+            backlog: VecDeque::new(),
             stretches,
             memory,
         };
@@ -111,6 +114,8 @@ impl Traces {
 /// While this lives, the vCPUs are followed. They wait for its reader, so that nothing is lost.
 pub struct Trace {
     stretches: Receiver<Stretch>,
+    /// What was on its way when the trace was stopped.
+    backlog: VecDeque<Stretch>,
     is_over: Arc<AtomicBool>,
     vcpus: Vec<Mailbox>,
     observer: Observer,
@@ -119,8 +124,10 @@ pub struct Trace {
 
 impl Trace {
     /// It is disconnected after its last branch, once it is stopped or the guest has ended.
-    pub fn next(&self, patience: Duration) -> Result<Stretch, RecvTimeoutError> {
-        self.stretches.recv_timeout(patience)
+    pub fn receive(&mut self, patience: Duration) -> Result<Stretch, RecvTimeoutError> {
+        self.backlog
+            .pop_front()
+            .map_or_else(|| self.stretches.recv_timeout(patience), Ok)
     }
 
     /// The function of Linux's that has this address of a stretch.
@@ -130,10 +137,14 @@ impl Trace {
     }
 
     /// Lets the vCPUs go. What they have traced is still to be read.
-    pub fn stop(&self) {
+    pub fn stop(&mut self) {
         if !self.is_over.swap(true, Ordering::Relaxed) {
             let wake = |vcpu: &Mailbox| vcpu.send(Order::Trace(None, mpsc::channel().0));
             self.vcpus.iter().for_each(wake);
+            // Some may be waiting for room in the queue.
+            self.backlog.extend(std::iter::from_fn(|| {
+                self.stretches.recv_timeout(TIME_TO_STOP).ok()
+            }));
         }
     }
 }

@@ -123,9 +123,9 @@ fn a_circular_buffer_keeps_the_latest() {
 fn records_for_unmapped_memory_are_counted() {
     let (mut rig, memory) = (
         tracing(CIRCULAR),
-        Memory::with([MAPPED, MAPPED, 2 * MAPPED, 0]),
+        Memory::with([BASE, MAPPED - 3 * 24 - 1, 2 * MAPPED, 0]),
     );
-    take(&mut rig, &memory, 4);
+    take(&mut rig, &memory, 7);
     rig.write(DS_AREA, MAPPED);
     take(&mut rig, &memory, 5);
     assert_eq!(rig.vpmu.take_dropped(), 9);
