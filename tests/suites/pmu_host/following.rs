@@ -44,20 +44,24 @@ fn traced_code_is_counted(guest: &mut Guest) {
     guest.sh(&format!("{traced} branches"));
     assert_are_known(&branches::of_perf(guest));
 
-    let mut tracer = Watcher::start(&format!("trace {} --duration 10m --pid 1", guest.name()));
-    assert_eq!(
-        stat(guest, "instructions:u,branches:u", "loop"),
-        [2_000_004, 1_000_000]
-    );
-    tracer.text();
-    let everywhere = format!("{RECORD} -S -a -e intel_bts//u");
-    let counts = guest.sh(&format!(
-        "{everywhere} perf stat -x, -e instructions:u,branches:u,cycles:u loop"
+    const EVENTS: &str = "instructions:u,branches:u";
+    let untraced = stat(guest, EVENTS, "branches");
+    let pid = guest.sh(&format!(
+        "mkfifo /tmp/gate
+         perf stat -x, -e {EVENTS},cycles:u branches <>/tmp/gate >/tmp/counts 2>&1 &
+         until set -- $(cat /proc/$!/task/$!/children); grep -qs '^0 0x0 ' /proc/$1/syscall; do :; done
+         echo $1"
     ));
-    assert!(
-        counts.starts_with("2000004,") && counts.contains("\n1000000,"),
-        "{counts}"
+    let mut tracer = Watcher::start(&format!(
+        "trace {} --duration 10m --pid {pid}",
+        guest.name()
+    ));
+    let counts = guest.sh(
+        "echo > /tmp/gate; until grep -q cycles /tmp/counts; do sleep 1; done
+         head -2 /tmp/counts | cut -d, -f1",
     );
+    assert_are_known(&branches::parse(&tracer.text(), 2));
+    assert_eq!(counts, format!("{}\n{}", untraced[0], untraced[1]));
     assert!(guest.lost("followed"));
 }
 
