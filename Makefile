@@ -7,7 +7,7 @@ export PATH := $(shell scripts/setup.sh --path)
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 TALLYVM := $(TARGET)/release/tallyvm
 
-.PHONY: build demo test check bench install
+.PHONY: build demo test test-hosts check bench install
 .NOTPARALLEL:
 
 build:
@@ -38,10 +38,18 @@ test: check build
 	@scripts/setup.sh test
 	TALLYVM=$(TALLYVM) cargo test --locked -p tallyvm-tests
 
+# `test` runs the vPMU's suites on one host, and this on the other three.
+test-hosts: build
+	@scripts/setup.sh test
+	for host in 6.12+kmod 6.1+kmod 6.1; do \
+	    TALLYVM=$(TALLYVM) TALLYVM_TEST_HOST=$$host TALLYVM_TEST_LAB=1 cargo test --locked \
+	        -p tallyvm-tests --test pmu_host --test plain_host --test following || exit; \
+	done
+
 bench: build
 	TALLYVM=$(TALLYVM) cargo bench --locked -p vpmu-profile --bench report
 	@scripts/setup.sh test
-	TALLYVM=$(TALLYVM) cargo test --locked -p tallyvm-tests --test follower_bench -- --nocapture
+	TALLYVM=$(TALLYVM) cargo test --locked -p tallyvm-tests --test follower_bench --test module_bench -- --nocapture
 
 # Under sudo this installs what `make` built, since root seldom has a Rust toolchain.
 install: $(if $(and $(SUDO_USER),$(wildcard $(TALLYVM))),,build)

@@ -9,12 +9,12 @@ const STATIC: &str = "-static";
 const NO_LIBC: &str = "-static -nostdlib";
 const SESSION: &str =
     "session/main.c session/counting.c session/guards.c session/stress.c session/tracing.c";
-const WITH_UAPI: &str = "-static -I../../guest-kmod/include/uapi";
+const WITH_UAPI: &str = "-static -I../../guest-kmod/include/uapi -I../../host-kmod/include/uapi";
 const BARE_METAL: &str = "-static -m32 -ffreestanding -nostdlib -fno-pic -fno-stack-protector \
     -fno-omit-frame-pointer -mgeneral-regs-only -Wl,-Ttext-segment=0x100000,--build-id=none";
 
 /// A source with `$` in front is generated.
-const WORKLOADS: [(&str, &str, &str); 19] = [
+const WORKLOADS: [(&str, &str, &str); 20] = [
     ("loop", "loop.S", NO_LIBC),
     ("pair", "pair.S", NO_LIBC),
     ("mix", "mix.S", NO_LIBC),
@@ -36,6 +36,7 @@ const WORKLOADS: [(&str, &str, &str); 19] = [
     ("random1", "$random1.s", NO_LIBC),
     ("random2", "$random2.s", NO_LIBC),
     ("session", SESSION, WITH_UAPI),
+    ("host-session", "host-session.c", WITH_UAPI),
     (
         "self-monitor",
         "../../guest-kmod/examples/self-monitor.c",
@@ -49,6 +50,7 @@ fn main() {
         "workloads",
         "../guest-kmod/examples",
         "../guest-kmod/include",
+        "../host-kmod/include",
     ] {
         println!("cargo::rerun-if-changed={folder}");
     }

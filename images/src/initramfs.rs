@@ -13,6 +13,7 @@ use object::read::elf::{FileHeader, ProgramHeader};
 
 use crate::cache::{self, Cache, Shelf};
 use crate::kernel::modules::{self, Driver, Module};
+use crate::kmod::Kmod;
 use crate::progress::Progress;
 use crate::{Kernel, init, kmod, sys};
 pub use modules::Error as ModuleError;
@@ -50,14 +51,29 @@ pub fn build(cache: &Cache, kernel: &Kernel) -> Result<PathBuf, Error> {
 
 /// The same, and the driver for the `paravirt` model.
 pub fn build_for_paravirt(cache: &Cache, kernel: &Kernel) -> Result<PathBuf, Error> {
-    let driver = kmod::build(cache, kernel)?;
-    build_with(cache, kernel, "guest", &modules::SESSION, Some(&driver))
+    build_with(
+        cache,
+        kernel,
+        "guest",
+        &modules::SESSION,
+        Some(&kmod::GUEST),
+    )
 }
 
-/// The same, and KVM.
-pub(crate) fn build_for_lab(cache: &Cache, kernel: &Kernel) -> Result<PathBuf, Error> {
+/// The same with KVM, and perhaps the host's module.
+pub(crate) fn build_for_lab(
+    cache: &Cache,
+    kernel: &Kernel,
+    host_kmod: bool,
+) -> Result<PathBuf, Error> {
     let drivers = [&modules::SESSION[..], &[modules::KVM_AMD]].concat();
-    build_with(cache, kernel, "lab", &drivers, None)
+    build_with(
+        cache,
+        kernel,
+        "lab",
+        &drivers,
+        host_kmod.then_some(&kmod::HOST),
+    )
 }
 
 fn build_with(
@@ -65,8 +81,9 @@ fn build_with(
     kernel: &Kernel,
     role: &str,
     drivers: &[Driver],
-    own_module: Option<&Path>,
+    own: Option<&Kmod>,
 ) -> Result<PathBuf, Error> {
+    let own_module = own.map(|own| own.build(cache, kernel)).transpose()?;
     let unreadable = |error| Error::Program(OWN_BINARY.into(), error);
 
     let key = cache::key(&[
@@ -76,14 +93,16 @@ fn build_with(
             .as_bytes(),
         &cache::stamp(OWN_BINARY.as_ref()).map_err(unreadable)?,
         &kernel.identity(),
-        own_module.map_or(&[], |path| path.as_os_str().as_bytes()),
+        own_module
+            .as_ref()
+            .map_or(&[], |path| path.as_os_str().as_bytes()),
     ]);
     let key = format!("{role}-{}-{key}", kernel.release());
     let entry = cache.find_or_build(SHELF, &key, |folder| {
         let mut modules = modules::resolve(cache, kernel, drivers)?;
-        if let Some(path) = own_module {
+        if let (Some(own), Some(path)) = (own, &own_module) {
             let contents = std::fs::read(path).map_err(cache::Error::at(path))?;
-            let name = "vpmu".into();
+            let name = own.name.into();
             modules.push(Module { name, contents });
         }
         let _progress = Progress::start(format!("building the {role}'s initramfs"));

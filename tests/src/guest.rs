@@ -12,13 +12,23 @@ const HARMLESS: [&str; 5] = [
     "CPUID marked event:",
     // Our init turns perf's self-throttling off.
     "Dynamic interrupt throttling disabled",
-    // The paravirt model's driver.
-    "vpmu: loading out-of-tree module taints kernel",
+    // Our own modules.
+    ": loading out-of-tree module taints kernel",
     // An emulated host is slow.
     "hrtimer: interrupt took",
     // Nor has it any microcode, which Linux 6.1 says even with this mitigation off.
     "Speculative Return Stack Overflow:",
 ];
+
+/// Prints a kernel's warnings.
+pub const WARNINGS: &str = "dmesg --level emerg,alert,crit,err,warn";
+
+/// Asserts that what [`WARNINGS`] printed says nothing against us.
+pub fn assert_clean(log: &str) {
+    let is_harmless = |line: &&str| HARMLESS.iter().any(|known| line.contains(known));
+    let complaints: Vec<_> = log.lines().filter(|line| !is_harmless(line)).collect();
+    assert!(complaints.is_empty(), "{}", complaints.join("\n"));
+}
 
 /// A Linux guest with a shell. As a [`Vm`] it can be watched from outside.
 pub struct Guest {
@@ -60,10 +70,7 @@ impl Guest {
 
     /// Asserts that the kernel has logged no warning, unknown NMI or MSR error.
     pub fn assert_clean_log(&mut self) {
-        let log = self.sh("dmesg --level emerg,alert,crit,err,warn");
-        let is_harmless = |line: &&str| HARMLESS.iter().any(|known| line.contains(known));
-        let complaints: Vec<_> = log.lines().filter(|line| !is_harmless(line)).collect();
-        assert!(complaints.is_empty(), "{}", complaints.join("\n"));
+        assert_clean(&self.sh(WARNINGS));
     }
 }
 

@@ -6,10 +6,14 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
 use serde_json::Value;
 
 /// Only a hang takes this long. No test depends on how fast anything is.
 const PATIENCE: Duration = Duration::from_secs(300);
+
+const RESERVATION: &str = "/sys/module/vpmu_host/parameters/counters";
 
 /// The folder of the compiled workloads. It is first on every test command's `PATH`.
 pub const WORKLOADS: &str = env!("OUT_DIR");
@@ -106,20 +110,55 @@ pub fn is_running(pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
 }
 
-/// A kernel setting that is put back when this is dropped. For labs only.
-pub struct Sysctl(PathBuf, String);
+/// Confines all of a process's threads to one CPU.
+pub fn move_to(pid: u32, cpu: usize) {
+    let mut only = CpuSet::new();
+    only.set(cpu).unwrap();
+    for thread in threads(pid) {
+        let tid = thread
+            .file_name()
+            .unwrap()
+            .to_str()
+            .unwrap()
+            .parse()
+            .unwrap();
+        // A thread may have ended.
+        let _ = sched_setaffinity(Pid::from_raw(tid), &only);
+    }
+}
 
-impl Sysctl {
+/// Whether the host's module is loaded.
+pub fn has_module() -> bool {
+    Path::new(RESERVATION).exists()
+}
+
+/// A kernel setting that is put back when this is dropped. For labs only.
+pub struct Setting(PathBuf, String);
+
+impl Setting {
     /// Sets `kernel.NAME`.
-    pub fn set(name: &str, value: u32) -> Self {
-        let path = Path::new("/proc/sys/kernel").join(name);
+    pub fn sysctl(name: &str, value: u32) -> Self {
+        Self::set(Path::new("/proc/sys/kernel").join(name), value)
+    }
+
+    /// Sets how many counters the host's module may reserve.
+    pub fn reservation(counters: u32) -> Self {
+        Self::set(RESERVATION.into(), counters)
+    }
+
+    /// Leaves guests to take their chances with the host's events, module or not.
+    pub fn no_reservation() -> Option<Self> {
+        has_module().then(|| Self::reservation(0))
+    }
+
+    fn set(path: PathBuf, value: u32) -> Self {
         let before = fs::read_to_string(&path).unwrap();
         fs::write(&path, value.to_string()).unwrap();
         Self(path, before)
     }
 }
 
-impl Drop for Sysctl {
+impl Drop for Setting {
     fn drop(&mut self) {
         fs::write(&self.0, &self.1).unwrap();
     }

@@ -15,7 +15,7 @@ pub mod stacks;
 mod suite;
 mod vm;
 
-pub use guest::Guest;
+pub use guest::{Guest, WARNINGS, assert_clean};
 pub use kernels::{KERNELS, stock_kernels};
 pub use suite::{Needs, Place, Test, run_suite};
 pub use vm::{Ended, Vm};

@@ -1,18 +1,21 @@
 //! Runs a suite on the right host, and shows what cannot run there as skipped, with the reason.
 
 use std::env;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
-use std::sync::{Arc, Mutex, PoisonError};
+
+use std::process::{Command, ExitCode, ExitStatus};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use libtest_mimic::{Arguments, Trial};
 use tallyvm_images::lab::Flavour;
-use tallyvm_machine::host::{Kvm, counters, kvm};
+use tallyvm_machine::host::{Kvm, answers_rdpmc, counters, kvm};
 
-use crate::{Guest, host};
+use crate::{Guest, host, stock_kernels};
 
 /// Set this to use labs even where KVM is usable.
 const FORCE_LAB: &str = "TALLYVM_TEST_LAB";
+
+/// Set this to one of [`KERNELS`](crate::KERNELS), with `+kmod` for the host's module, to choose the labs' own.
+const LAB_HOST: &str = "TALLYVM_TEST_HOST";
 
 /// The host that a suite is written for.
 #[derive(Clone, Copy)]
@@ -21,6 +24,8 @@ pub enum Place {
     Kvm(Flavour),
     /// The same with a PMU, whose interrupts come so many instructions late in a lab.
     Skidding(u32),
+    /// A lab with a PMU and the host's module, of each kernel in turn.
+    EachModularHost,
     /// This machine, whatever it is.
     Outside,
 }
@@ -34,15 +39,27 @@ pub enum Needs {
     Counters,
     /// The modelled PMU's exactness, or a host whose settings may be changed.
     Lab,
+    /// A lab in which tallyvm gets to serve every RDPMC.
+    Rdpmc,
+    /// A KVM that makes RDPMC fault in a guest without a PMU.
+    StrictKvm,
     /// QEMU, to start a lab of its own.
     Emulator,
 }
+
+static ANSWERS_RDPMC: LazyLock<bool> = LazyLock::new(|| answers_rdpmc().unwrap_or(false));
 
 impl Needs {
     fn lack(self) -> Option<&'static str> {
         match self {
             Self::Counters if counters().is_err() => Some("needs hardware counters"),
-            Self::Lab if Flavour::current().is_none() => Some("needs a lab: set TALLYVM_TEST_LAB"),
+            Self::Lab | Self::Rdpmc if Flavour::current().is_none() => {
+                Some("needs a lab: set TALLYVM_TEST_LAB")
+            }
+            Self::Rdpmc if !host::has_module() && *ANSWERS_RDPMC => {
+                Some("needs Linux 6.9, or the host's module")
+            }
+            Self::StrictKvm if *ANSWERS_RDPMC => Some("needs Linux 6.9"),
             Self::Emulator if !uses_labs() => Some("needs QEMU: set TALLYVM_TEST_LAB"),
             _ => None,
         }
@@ -94,31 +111,64 @@ fn uses_labs() -> bool {
     env::var_os(FORCE_LAB).is_some() || matches!(kvm(), Kvm::Absent(_))
 }
 
+/// The labs in which a suite is to run, as commands that lack only the suite.
+fn labs(place: Place) -> Vec<Command> {
+    let lab = |flavour, host: Option<&str>| {
+        let mut command = Command::new(host::binary());
+        command.args(["lab", "--timeout", "70m"]);
+        command.args((flavour == Flavour::Pmu).then_some("--pmu"));
+        if let Some(host) = host {
+            let version = host.trim_end_matches("+kmod");
+            let known = stock_kernels()
+                .into_iter()
+                .find(|(known, _)| *known == version);
+            let (_, kernel) = known.unwrap_or_else(|| panic!("{LAB_HOST}={host} names no kernel"));
+            command.arg("--kernel").arg(kernel.image());
+            command.args((host != version).then_some("--host-kmod"));
+        }
+        command
+    };
+    let chosen = env::var(LAB_HOST).ok();
+    match place {
+        Place::Outside => Vec::new(),
+        Place::Kvm(flavour) => vec![lab(flavour, chosen.as_deref())],
+        Place::Skidding(skid) => {
+            let mut command = lab(Flavour::Pmu, chosen.as_deref());
+            command.env("TALLYVM_LAB_SKID", skid.to_string());
+            vec![command]
+        }
+        Place::EachModularHost => {
+            let versions = stock_kernels().into_iter().map(|(version, _)| version);
+            let versions = versions.map(|version| format!("{version}+kmod"));
+            let wanted =
+                versions.filter(|host| chosen.as_ref().is_none_or(|chosen| chosen == host));
+            wanted.map(|host| lab(Flavour::Pmu, Some(&host))).collect()
+        }
+    }
+}
+
+/// Gives the status, if it is a failure.
+fn run_in(mut lab: Command) -> Option<ExitStatus> {
+    lab.arg("--").arg(env::current_exe().unwrap());
+    let status = lab.args(env::args_os().skip(1)).status();
+    Some(status.expect("cannot start a lab")).filter(|status| !status.success())
+}
+
 /// A suite's `main`. If it needs a lab, it starts itself again inside one.
 pub fn run_suite(place: Place, tests: fn() -> Vec<Test>) -> ExitCode {
     // Listing the tests fetches their kernels, which a lab could not: it has no network.
     let tests = tests();
     let mut arguments = Arguments::from_args();
-    let lab = match place {
-        Place::Kvm(flavour) => Some((flavour, None)),
-        Place::Skidding(skid) => Some((Flavour::Pmu, Some(skid))),
-        Place::Outside => None,
-    };
-    if let Some((flavour, skid)) = lab
-        && Flavour::current().is_none()
-        && uses_labs()
-        && !arguments.list
-    {
-        let error = Command::new(host::binary())
-            .envs(skid.map(|skid| ("TALLYVM_LAB_SKID", skid.to_string())))
-            .arg("lab")
-            .args((flavour == Flavour::Pmu).then_some("--pmu"))
-            .args(["--timeout", "70m", "--"])
-            .arg(env::current_exe().unwrap())
-            .args(env::args_os().skip(1))
-            .exec();
-        panic!("cannot start a lab: {error}");
+    if Flavour::current().is_none() && uses_labs() && !arguments.list {
+        let labs = labs(place);
+        if !labs.is_empty() {
+            let failures = labs.into_iter().filter_map(run_in).count();
+            return ExitCode::from(u8::from(failures > 0));
+        }
     }
+    // The suites are written for a host that has all its counters to give.
+    let is_ordinary = matches!(place, Place::Kvm(_)) && Flavour::current().is_some();
+    let _all = (is_ordinary && host::has_module()).then(|| host::Setting::reservation(6));
 
     arguments.test_threads = Some(1);
     let slot = Arc::new(Mutex::new(None));

@@ -1,7 +1,9 @@
 /* A multiboot kernel that works the PMU's registers by hand, and reports what it finds. */
 #include "bare.h"
 
-#define COUNT_INSTRUCTIONS (0xc0 | 1 << 17 | 1 << 22)
+#define CORE_COUNTERS (1 << 23)
+#define COUNT_IN_KERNEL (1 << 17 | 1 << 22)
+#define COUNT_INSTRUCTIONS (COUNT_IN_KERNEL | 0xc0)
 #define INTERRUPT (1 << 20)
 #define MINUS(count) ((1ull << 48) - (count))
 #define FAULTS(access) ({ faults = 0; access; faults; })
@@ -14,16 +16,18 @@
 #define PMI_VECTOR 0x40
 
 static struct pmu {
-	uint32_t counters, select, counter, stride, status, clear;
+	uint32_t counters, select, counter, stride, status, control, clear;
 } pmu;
 
 static void find_pmu(void)
 {
 	if (cpuid(0).ebx == 0x756e6547)
-		pmu = (struct pmu){ cpuid(0xa).eax >> 8 & 0xff, 0x186, 0x4c1, 1, 0x38e, 0x390 };
-	else if (cpuid(0x80000000).eax >= 0x80000022)
+		pmu = (struct pmu){ cpuid(0xa).eax >> 8 & 0xff, 0x186, 0x4c1, 1, 0x38e, 0x38f, 0x390 };
+	else if (cpuid(0x80000000).eax >= 0x80000022 && cpuid(0x80000022).eax & 1)
 		pmu = (struct pmu){ cpuid(0x80000022).ebx & 0xf, 0xc0010200, 0xc0010201, 2,
-				    0xc0000300, 0xc0000302 };
+				    0xc0000300, 0xc0000301, 0xc0000302 };
+	else if (cpuid(0x80000001).ecx & CORE_COUNTERS)
+		pmu = (struct pmu){ 6, 0xc0010200, 0xc0010201, 2, 0, 0, 0 };
 }
 
 /* The starting WRMSR, 2 for each turn, and 1 more. The stopping WRMSR does not count. */
@@ -33,12 +37,13 @@ static void count_loop(uint32_t select_msr, uint32_t select, uint32_t turns)
 			 : "+a"(select), "+r"(turns) : "c"(select_msr), "d"(0) : "memory");
 }
 
-static void each_counter(void)
+/* Not every host lets a VMM serve RDPMC. */
+static void each_counter(bool by_rdpmc)
 {
 	for (uint32_t i = 0; i < pmu.counters; i++) {
 		wrmsr(pmu.counter + i * pmu.stride, 0);
 		count_loop(pmu.select + i * pmu.stride, COUNT_INSTRUCTIONS, 1000000);
-		report("loop", rdpmc(i));
+		report("loop", by_rdpmc ? rdpmc(i) : rdmsr(pmu.counter + i * pmu.stride));
 	}
 }
 
@@ -79,12 +84,79 @@ static void bad_accesses(void)
 	report("bad-register", FAULTS(rdmsr(0x12345678)));
 }
 
-static bool is_command(const uint32_t *info, const char *name)
+/* What follows the word on the command line, or NULL. QEMU puts the kernel's path in front. */
+static const char *command(const uint32_t *info, const char *word)
 {
-	for (const char *cmdline = (const char *)info[4]; *name == *cmdline; cmdline++)
-		if (!*name++)
-			return true;
-	return false;
+	const char *cmdline = (const char *)info[4];
+
+	for (const char *at = cmdline; *at; at++) {
+		int same = 0;
+
+		while (word[same] && word[same] == at[same])
+			same++;
+		if (!word[same] && (at == cmdline || at[-1] == ' '))
+			return at + same;
+	}
+	return 0;
+}
+
+static uint32_t hex_byte(const char *text)
+{
+	uint32_t value = 0;
+
+	for (int i = 0; i < 2; i++)
+		value = value << 4 | (text[i] <= '9' ? text[i] - '0' : text[i] - 'a' + 10);
+	return value;
+}
+
+/* Counts two events, such as " c0 c2", over 500,000 rounds of the loop in mix.S. */
+static void count_mix(const char *events)
+{
+	uint32_t both = 3, rounds = 500000, scratch = 0;
+
+	wrmsr(pmu.control, 0);
+	for (int i = 0; i < 2; i++) {
+		wrmsr(pmu.counter + i * pmu.stride, 0);
+		wrmsr(pmu.select + i * pmu.stride, COUNT_IN_KERNEL | hex_byte(events + 1 + 3 * i));
+	}
+	__asm__ volatile(".pushsection .text.leaf, \"ax\"; 3: ret; .popsection; wrmsr;"
+			 "1: call 3b; call 3b; .rept 4; imul %%eax, %%eax; .endr; lock incl %2;"
+			 "test %1, %1; jz 2f; jmp 2f; 2: .rept 6; nop; .endr; dec %1; jnz 1b;"
+			 "xor %%eax, %%eax; wrmsr"
+			 : "+a"(both), "+r"(rounds), "+m"(scratch) : "c"(pmu.control), "d"(0) : "memory");
+	report("first", rdpmc(0));
+	report("second", rdpmc(1));
+}
+
+/* For the benchmark: does one thing a hundred times for each dot, while four counters run. */
+static void repeat(const uint32_t *info, const char *dots)
+{
+	static const uint8_t events[] = { 0xc2, 0xc3, 0xc4, 0xc6, 0xc8, 0xcc, 0xd1, 0xd4, 0xe0, 0xe1 };
+	bool reads = command(info, "read"), rotates = command(info, "rotate");
+	bool samples = command(info, "sample");
+	uint32_t times = 0;
+
+	while (*dots++ == '.')
+		times += 100;
+	wrmsr(APIC_LVTPC, PMI_VECTOR);
+	for (int i = 0; i < 4; i++)
+		wrmsr(pmu.select + i * pmu.stride, i ? COUNT_IN_KERNEL | events[i] : COUNT_INSTRUCTIONS | INTERRUPT);
+	for (uint32_t i = 0; i < times; i++) {
+		if (reads) {
+			rdmsr(pmu.counter);
+		} else if (rotates) {
+			wrmsr(pmu.select + pmu.stride, COUNT_IN_KERNEL | events[i % sizeof(events)]);
+		} else if (samples) {
+			wrmsr(pmu.counter, MINUS(2000000));
+			__asm__ volatile("sti");
+			while (interrupts == i)
+				;
+			wrmsr(pmu.clear, 1);
+		} else {
+			__asm__ volatile("cpuid" : : : "eax", "ebx", "ecx", "edx");
+		}
+	}
+	outb(EXIT_PORT, 0);
 }
 
 void kernel_main(uint32_t magic, const uint32_t *info)
@@ -104,13 +176,21 @@ void kernel_main(uint32_t magic, const uint32_t *info)
 	print("\n");
 	report("counters", pmu.counters);
 
-	/* Two commands that never end: one counts over and over, and one never stops its counter. */
-	while (is_command(info, "busy"))
-		each_counter();
-	while (is_command(info, "spin"))
+	/* Commands that never end: two count over and over, and one never stops its counter. */
+	while (command(info, "mix"))
+		count_mix(command(info, "mix"));
+	while (command(info, "busy"))
+		each_counter(false);
+	while (command(info, "spin"))
 		wrmsr(pmu.select, COUNT_INSTRUCTIONS);
+	if (command(info, "repeat"))
+		repeat(info, command(info, "repeat"));
+	if (command(info, "once")) {
+		each_counter(false);
+		outb(EXIT_PORT, 0);
+	}
 	if (pmu.counters) {
-		each_counter();
+		each_counter(true);
 		forced_exits();
 		overflow("unmasked", PMI_VECTOR);
 		overflow("masked", PMI_VECTOR | LVT_MASKED);

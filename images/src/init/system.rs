@@ -109,7 +109,7 @@ fn mount_kernel_folders(plan: &Plan) -> Result<(), Error> {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}")).step("fill /dev")?;
     }
     // As udev would have it, for a user in the kvm group.
-    for device in ["/dev/kvm", "/dev/fuse"] {
+    for device in ["/dev/kvm", "/dev/fuse", "/dev/vpmu-host"] {
         let _ = fs::set_permissions(device, Permissions::from_mode(0o666));
     }
     // A kernel may be built without these. perf reads tracepoints through the user's group.

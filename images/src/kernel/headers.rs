@@ -20,7 +20,7 @@ const PARTS: [&str; 2] = ["linux-headers-", "linux-kbuild-"];
 #[allow(missing_docs)]
 pub enum Error {
     #[error(
-        "the guest's module needs the headers of Linux {0}, and apt has no linux-headers-{0}; \
+        "our modules need the headers of Linux {0}, and apt has no linux-headers-{0}; \
          install them as /lib/modules/{0}/build or, if that kernel is an outdated download, \
          delete {1}"
     )]

@@ -112,6 +112,8 @@ pub struct Config {
     pub memory: u64,
     /// The lab's own kernel, if not the default one.
     pub kernel: Option<PathBuf>,
+    /// Whether to load the host's module.
+    pub host_kmod: bool,
     /// Folders to share beside the current one.
     pub shares: Vec<Share>,
     /// Whether to copy the lab's console to stderr.
@@ -128,6 +130,7 @@ impl Config {
             cpus: if flavour == Flavour::Pmu { 2 } else { 1 },
             memory: 4 << 30,
             kernel: None,
+            host_kmod: false,
             shares: Vec::new(),
             verbose: false,
             timeout: None,
@@ -182,7 +185,7 @@ impl Lab {
             program: &program,
             config,
             kernel: &kernel.for_qemu(cache)?,
-            initramfs: &initramfs::build_for_lab(cache, &kernel)?,
+            initramfs: &initramfs::build_for_lab(cache, &kernel, config.host_kmod)?,
             exports: &layout.exports,
         })?;
         let mut session = Session::new(port)?;

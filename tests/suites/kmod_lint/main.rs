@@ -1,4 +1,4 @@
-//! The guest's module builds without a word from `W=1` or sparse. It boots nothing.
+//! Our modules build without a word from `W=1` or sparse. It boots nothing.
 
 #![allow(clippy::unwrap_used)]
 
@@ -9,18 +9,17 @@ use tallyvm_tests::{Needs, Place, Test, run_suite, stock_kernels};
 
 fn main() -> ExitCode {
     run_suite(Place::Outside, || {
-        let test = |(version, kernel)| {
-            Test::new(
-                &format!("{version}::builds_clean"),
-                Needs::Nothing,
-                move || {
+        let mut tests = Vec::new();
+        for (name, module) in [("guest", &kmod::GUEST), ("host", &kmod::HOST)] {
+            tests.extend(stock_kernels().into_iter().map(|(version, kernel)| {
+                let name = format!("{name}::{version}::builds_clean");
+                Test::new(&name, Needs::Nothing, move || {
                     let (cache, work) = (Cache::open().unwrap(), tempfile::tempdir().unwrap());
-                    let said =
-                        kmod::compile(&cache, &kernel, work.path(), &["W=1", "C=1"]).unwrap();
-                    assert!(said.is_empty(), "{said}");
-                },
-            )
-        };
-        stock_kernels().into_iter().map(test).collect()
+                    let said = module.compile(&cache, &kernel, work.path(), &["W=1", "C=1"]);
+                    assert_eq!(said.unwrap(), "");
+                })
+            }));
+        }
+        tests
     })
 }

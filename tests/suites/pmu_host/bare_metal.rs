@@ -8,13 +8,13 @@ pub(crate) fn tests() -> Vec<Test> {
     vec![
         Test::new(
             "bare_metal::boots_and_has_no_pmu",
-            Needs::Nothing,
+            Needs::StrictKvm,
             boots_and_has_no_pmu,
         ),
-        Test::new("bare_metal::intel", Needs::Lab, || {
+        Test::new("bare_metal::intel", Needs::Rdpmc, || {
             works_the_pmu("intel", 8)
         }),
-        Test::new("bare_metal::amd", Needs::Lab, || works_the_pmu("amd", 6)),
+        Test::new("bare_metal::amd", Needs::Rdpmc, || works_the_pmu("amd", 6)),
         Test::new(
             "bare_metal::hybrid_host_is_pinned",
             Needs::Lab,
@@ -61,7 +61,9 @@ fn hybrid_host_is_pinned() {
         "mount --bind {} /sys/bus/event_source/devices",
         sources.path().display()
     );
-    let hybrid = format!("unshare --mount sh -c '{mount} && exec \"$@\"' -");
+    // The module declines a hybrid CPU, but this one is only made up.
+    let hide = "[ ! -e /dev/vpmu-host ] || mount --bind /dev/null /dev/vpmu-host";
+    let hybrid = format!("unshare --mount sh -c '{mount}; {hide}; exec \"$@\"' -");
     let mut vm = Vm::start_under(
         &hybrid,
         "--kernel $WORKLOADS/bare --cpus 1 --vpmu --append busy",

@@ -1,7 +1,7 @@
 //! A host that is short of counters. Every count must be right, or its loss stated.
 
-use tallyvm_tests::host::{self, Agent, Sysctl};
-use tallyvm_tests::perf::{RECORD, assert_near, stat};
+use tallyvm_tests::host::{self, Agent, Setting};
+use tallyvm_tests::perf::{Profile, RECORD, assert_near, stat};
 use tallyvm_tests::{Guest, Needs, Test, Vm};
 
 /// Instructions, branches, taken and conditional ones, multiplies, and locked instructions.
@@ -28,8 +28,11 @@ pub(crate) fn tests() -> Vec<Test> {
 
 fn cap_sample_rate() -> impl Sized {
     // The rate can be changed only while the kernel would adjust it too. Dropped first to last.
-    let adjusting = Sysctl::set("perf_cpu_time_max_percent", 99);
-    (Sysctl::set("perf_event_max_sample_rate", 100), adjusting)
+    let adjusting = Setting::sysctl("perf_cpu_time_max_percent", 99);
+    (
+        Setting::sysctl("perf_event_max_sample_rate", 100),
+        adjusting,
+    )
 }
 
 fn six_events_on_two_counters() {
@@ -56,6 +59,13 @@ fn six_events_on_two_counters() {
 fn a_starved_or_throttled_guest_is_told() {
     let mut guest = Guest::boot("--vpmu");
     let agent = Agent::pin(6);
+    if host::has_module() {
+        assert_eq!(stat(&mut guest, "instructions:u", "loop"), [2_000_004]);
+        let _cap = cap_sample_rate();
+        guest.sh(&format!("{RECORD} -e instructions:u -c 2000003 split 5"));
+        assert_near(Profile::read(&mut guest).total(), 100, 2);
+        return assert_eq!(guest.finish().summary["losses"], serde_json::json!([]));
+    }
     assert_eq!(stat(&mut guest, "instructions:u", "loop"), [0]);
     assert!(guest.lost("starved"));
     assert!(
@@ -78,6 +88,7 @@ fn a_starved_or_throttled_guest_is_told() {
 }
 
 fn a_stolen_counter_is_told() {
+    let _unreserved = Setting::no_reservation();
     let mut vm = Vm::bare("--vpmu --append spin");
     vm.read_to("counters");
     let _agent = Agent::pin(6);
@@ -86,7 +97,7 @@ fn a_stolen_counter_is_told() {
 }
 
 fn the_watchdog_leaves_five() {
-    let _watchdog = Sysctl::set("nmi_watchdog", 1);
+    let _watchdog = Setting::sysctl("nmi_watchdog", 1);
     let mut guest = Guest::boot("--vpmu=model=amd");
     assert_eq!(guest.ps()["counters"], 5);
     let counts = stat(&mut guest, "{rc0:u,rc2:u,rc3:u,rc4:u,rc6:u}", "loop");
@@ -96,6 +107,7 @@ fn the_watchdog_leaves_five() {
 }
 
 fn on_loss_fail_fails() {
+    let _unreserved = Setting::no_reservation();
     let assert_fails = |kind| {
         let ended = Vm::bare("--vpmu=on-loss=fail").finish();
         assert!(ended.status == Some(125) && ended.lost(kind), "{ended:?}");

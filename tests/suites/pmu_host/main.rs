@@ -18,8 +18,8 @@ use std::process::ExitCode;
 
 use tallyvm_images::Cache;
 use tallyvm_images::lab::Flavour;
-use tallyvm_tests::Needs::{Counters, Lab};
-use tallyvm_tests::{Guest, KERNELS, Needs, Place, Test, run_suite, stacks, stock_kernels};
+use tallyvm_tests::Needs::{Counters, Lab, Rdpmc, StrictKvm};
+use tallyvm_tests::{Guest, KERNELS, Needs, Place, Test, host, run_suite, stacks, stock_kernels};
 
 type Check = (&'static str, Needs, fn(&mut Guest));
 
@@ -38,8 +38,9 @@ const EVERYWHERE: &[Check] = &[
         Lab,
         counting::two_vcpus_beside_a_busy_vm,
     ),
-    ("user_rdpmc_is_exact", Lab, rdpmc::is_exact),
 ];
+/// The same, but the paravirt model has no RDPMC.
+const USER_RDPMC: &[Check] = &[("user_rdpmc_is_exact", Rdpmc, rdpmc::is_exact)];
 /// Once for each model and kernel.
 const PER_KERNEL: &[Check] = &[
     (
@@ -49,7 +50,7 @@ const PER_KERNEL: &[Check] = &[
     ),
     (
         "bad_rdpmc_faults_in_the_guest",
-        Counters,
+        StrictKvm,
         rdpmc::bad_ones_fault,
     ),
     (
@@ -67,7 +68,7 @@ const PER_MODEL: &[Check] = &[
     ),
     (
         "forced_exits_add_nothing",
-        Lab,
+        Rdpmc,
         rdpmc::forced_exits_add_nothing,
     ),
     (
@@ -123,7 +124,11 @@ fn stock_guests() -> Vec<Test> {
             &[]
         };
         for model in MODELS {
-            let profiled = if model == MODELS[1] { PROFILED } else { &[] };
+            let profiled = if model == MODELS[1] && !host::has_module() {
+                PROFILED
+            } else {
+                &[]
+            };
             let name = format!("{model}::{version}");
             let vpmu = format!("--cpus 2 --vpmu=model={model},source=hardware");
             let fixed = format!("{vpmu} --kernel '{}' --append nokaslr", elf.display());
@@ -131,12 +136,12 @@ fn stock_guests() -> Vec<Test> {
             tests.extend(in_one_guest(
                 &format!("{name}::nokaslr"),
                 &fixed,
-                &[EVERYWHERE, per_model, LAST],
+                &[EVERYWHERE, USER_RDPMC, per_model, LAST],
             ));
             tests.extend(in_one_guest(
                 &format!("{name}::kaslr"),
                 &random,
-                &[EVERYWHERE, PER_KERNEL, profiled, LAST],
+                &[EVERYWHERE, USER_RDPMC, PER_KERNEL, profiled, LAST],
             ));
         }
     }
@@ -153,12 +158,20 @@ fn stock_guests() -> Vec<Test> {
 
 fn main() -> ExitCode {
     run_suite(Place::Kvm(Flavour::Pmu), || {
+        // With the module, the guests here have all the counters. Its own suite has the profiler.
+        let profiler = || {
+            if host::has_module() {
+                Vec::new()
+            } else {
+                profiler::tests()
+            }
+        };
         let parts = [
             bare_metal::tests,
             refusals::tests,
             no_vpmu::tests,
             losses::tests,
-            profiler::tests,
+            profiler,
             stock_guests,
             paravirt::tests,
             following::tests,

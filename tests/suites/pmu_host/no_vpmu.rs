@@ -10,11 +10,16 @@ pub(crate) fn tests() -> Vec<Test> {
     let name = |name| format!("no_vpmu::{name}");
     let shared = |test, body| Test::in_guest(&name(test), Needs::Nothing, "--user root", body);
     vec![
-        shared(
-            "rdpmc_faults_in_the_guest",
-            rdpmc_faults_in_the_guest as fn(&mut Guest),
+        Test::in_guest(
+            &name("rdpmc_faults_in_the_guest"),
+            Needs::StrictKvm,
+            "--user root",
+            rdpmc_faults_in_the_guest,
         ),
-        shared("record_falls_back_to_a_clock", record_falls_back_to_a_clock),
+        shared(
+            "record_falls_back_to_a_clock",
+            record_falls_back_to_a_clock as fn(&mut Guest),
+        ),
         shared(
             "root_writes_only_to_the_current_folder",
             root_writes_only_to_the_current_folder,

@@ -7,7 +7,7 @@ use tallyvm_tests::perf::{RECORD, assert_near, stat};
 use tallyvm_tests::{Guest, Test, stock_kernels};
 
 use crate::losses::{MIX_EVENTS, MIX_PER_ROUND, MIX_ROUNDS};
-use crate::{Check, LAST, counting, in_one_guest, sampling};
+use crate::{Check, EVERYWHERE, LAST, counting, in_one_guest, sampling};
 
 /// A check in `workloads/session`.
 macro_rules! session {
@@ -18,20 +18,6 @@ macro_rules! session {
     };
 }
 
-/// With KASLR on and off.
-const EXACT: &[Check] = &[
-    ("kaslr_is_as_asked", Counters, counting::kaslr_is_as_asked),
-    (
-        "each_counter_is_exact",
-        Lab,
-        counting::each_counter_is_exact,
-    ),
-    (
-        "two_vcpus_beside_a_busy_vm",
-        Lab,
-        counting::two_vcpus_beside_a_busy_vm,
-    ),
-];
 const PERF: &[Check] = &[
     (
         "generic_events_count",
@@ -103,12 +89,12 @@ pub(crate) fn tests() -> Vec<Test> {
         tests.extend(in_one_guest(
             &format!("paravirt::{version}::nokaslr"),
             &fixed,
-            &[EXACT, SESSIONS, LAST],
+            &[EVERYWHERE, SESSIONS, LAST],
         ));
         tests.extend(in_one_guest(
             &format!("paravirt::{version}::kaslr"),
             &random,
-            &[EXACT, PERF, LAST],
+            &[EVERYWHERE, PERF, LAST],
         ));
     }
     tests
@@ -119,7 +105,7 @@ fn module_for(release: &str) -> String {
     let kernel = kernels
         .find(|kernel| kernel.release() == release.trim())
         .unwrap();
-    let module = kmod::build(&Cache::open().unwrap(), &kernel).unwrap();
+    let module = kmod::GUEST.build(&Cache::open().unwrap(), &kernel).unwrap();
     format!("'{}'", module.display())
 }
 
@@ -195,6 +181,10 @@ fn a_cpu_may_come_and_go(guest: &mut Guest) {
 
 fn perf_shows_the_hosts_losses(guest: &mut Guest) {
     let agent = Agent::pin(6);
+    if host::has_module() {
+        let counts = stat(guest, MIX_EVENTS, "loop");
+        return assert_eq!(counts, [2_000_004, 1_000_000, 999_999, 1_000_000, 0, 0]);
+    }
     assert_eq!(
         shown(guest, "perf stat -x, -e instructions:u loop"),
         [("<not counted>".into(), 0.0)]

@@ -4,7 +4,8 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use nix::sys::signal::Signal;
-use tallyvm_tests::host::{self, Sysctl, assert_refused};
+use tallyvm_machine::host::answers_rdpmc;
+use tallyvm_tests::host::{self, Setting, assert_refused};
 use tallyvm_tests::profile::{Stacks, Watcher};
 use tallyvm_tests::{Needs, Test, Vm};
 use tempfile::TempDir;
@@ -79,12 +80,21 @@ fn no_permission_on_kvm() {
 fn strict_paranoia() {
     const REMEDY: &str = "sysctl kernel.perf_event_paranoid=1";
     let nobody = Nobody::new();
-    let _strict = Sysctl::set("perf_event_paranoid", 3);
+    let _strict = Setting::sysctl("perf_event_paranoid", 3);
+    // Without `once`, it would use RDPMC.
+    let once = || host::try_sh(&nobody.tallyvm("run --kernel bare --vpmu --append once")).1;
+    if host::has_module() {
+        let text = once();
+        return assert!(
+            text.ends_with("loop 2000002\n") && !text.contains("tallyvm:"),
+            "{text}"
+        );
+    }
     assert_refused(
         &nobody.tallyvm("run --kernel bare --vpmu=source=hardware"),
         &[REMEDY],
     );
-    let (_, text) = host::try_sh(&nobody.tallyvm("run --kernel bare --vpmu"));
+    let text = once();
     assert!(
         text.contains("using source=clock") && text.contains(REMEDY),
         "{text}"
@@ -94,10 +104,12 @@ fn strict_paranoia() {
         "{text}"
     );
 
-    let _mended = Sysctl::set("perf_event_paranoid", 1);
-    let (_, text) = host::try_sh(&nobody.tallyvm("run --kernel bare --vpmu"));
+    let _mended = Setting::sysctl("perf_event_paranoid", 1);
+    let text = once();
+    let mut messages = text.lines().filter(|line| line.contains("tallyvm:"));
+    let is_excused = |line: &str| line.contains("RDPMC reads zero") && answers_rdpmc().unwrap();
     assert!(
-        text.contains("loop 2000002\n") && !text.contains("tallyvm:"),
+        text.contains("loop 2000002\n") && messages.all(is_excused),
         "{text}"
     );
 }
@@ -116,7 +128,7 @@ fn sees_only_its_own_vms() {
 
 fn needs_root_to_be_profiled() {
     let nobody = Nobody::new();
-    let _strict = Sysctl::set("perf_event_paranoid", 3);
+    let _strict = Setting::sysctl("perf_event_paranoid", 3);
     let run =
         nobody.tallyvm("run --kernel bare --append busy --name theirs --timeout 5m >/dev/null");
     let mut vm = host::shell(&run).spawn().unwrap();

@@ -1,8 +1,8 @@
 //! `tallyvm doctor`: what this host can do, and the command that mends each lack.
 
 use std::fmt::{Display, Write};
-use std::fs;
 use std::process::ExitCode;
+use std::{fs, io};
 
 use serde::Serialize;
 use tallyvm_images::lab::Flavour;
@@ -66,9 +66,12 @@ fn failed(error: impl Into<anyhow::Error>) -> Finding {
 pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let kvm = host::kvm();
     let needs_lab = matches!(kvm, Kvm::Absent(_));
+    let reservable = host::reservable_counters();
+    let needs_perf = !matches!(reservable, Ok(1..));
     let checks = [
         ("kvm", check_kvm(kvm)),
-        ("counters", check_counters()),
+        ("counters", check_counters(needs_perf)),
+        ("host-module", check_module(reservable)),
         (
             "perf-event-paranoid",
             check_paranoia(sysctl("perf_event_paranoid")),
@@ -128,8 +131,33 @@ fn check_kvm(kvm: Kvm) -> Finding {
     }
 }
 
-fn check_counters() -> Finding {
+fn check_module(reservable: io::Result<u8>) -> Finding {
+    match reservable.map_err(|error| (error.kind(), error)) {
+        Ok(0) => fine("loaded, with no counter to reserve"),
+        Ok(counters) => fine(format_args!(
+            "loaded, and reserves {counters} counters for guests"
+        )),
+        Err((io::ErrorKind::NotFound, _)) if host::answers_rdpmc().unwrap_or(false) => lacking(
+            "not loaded, and without it RDPMC works only in a Linux guest's kernel",
+            "run `sudo modprobe vpmu_host`, or upgrade this host to Linux 6.9",
+        ),
+        Err((io::ErrorKind::NotFound, _)) => {
+            fine("not loaded; it is optional, and keeps the host from taking a guest's counters")
+        }
+        Err((io::ErrorKind::PermissionDenied, _)) => lacking(
+            "loaded, but you may not open /dev/vpmu-host",
+            "install host-kmod/60-vpmu-host.rules in /etc/udev/rules.d, and join the kvm group",
+        ),
+        Err((_, error)) => lacking(
+            format_args!("loaded, but it cannot follow a thread: {error}"),
+            "load KVM, and check that `ulimit -l` is at least 1024",
+        ),
+    }
+}
+
+fn check_counters(needs_perf: bool) -> Finding {
     match host::counters() {
+        Ok(0) | Err(_) if !needs_perf => fine("guests get theirs from the host's module"),
         Ok(0) => lacking(
             "every hardware counter is taken",
             "end the host's other users of perf, such as a monitoring agent",

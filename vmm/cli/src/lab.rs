@@ -19,6 +19,10 @@ pub(crate) struct Args {
     #[arg(long)]
     pmu: bool,
 
+    /// Build the host's module, and load it
+    #[arg(long)]
+    host_kmod: bool,
+
     /// Number of CPUs [default: 2 with --pmu, else 1]
     #[arg(long, value_name = "N")]
     cpus: Option<u32>,
@@ -62,6 +66,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         cpus: args.cpus.unwrap_or(defaults.cpus),
         memory: args.memory.unwrap_or(defaults.memory),
         kernel: args.kernel,
+        host_kmod: args.host_kmod,
         shares: args.share,
         verbose: args.verbose,
         timeout: args.timeout,
@@ -70,7 +75,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let cache = Cache::open()?;
     // The command may ask for model=paravirt, and in the lab it is too late to fetch headers.
     if let Ok(kernel) = Kernel::find_default(&cache)
-        && let Err(error) = kmod::build(&cache, &kernel)
+        && let Err(error) = kmod::GUEST.build(&cache, &kernel)
     {
         log::debug!("the lab will lack the guest's module: {error}");
     }

@@ -10,6 +10,7 @@ mod report;
 mod run;
 mod stat;
 mod stop;
+mod switches;
 mod table;
 mod terminal;
 mod text;

@@ -41,6 +41,8 @@ struct Row {
     emulated: bool,
     model: Option<String>,
     source: Option<String>,
+    host_module: bool,
+    reserved: u8,
     counters: Option<u8>,
     estimated: bool,
     losses: Vec<LossReport>,
@@ -88,6 +90,7 @@ impl Row {
 
     fn new(name: Name, pid: Option<i32>, user: String, status: Option<&Status>) -> Self {
         let vpmu = status.and_then(|status| status.vpmu.as_ref());
+        let reserved = vpmu.and_then(|vpmu| vpmu.reserved);
         Self {
             name,
             pid,
@@ -103,6 +106,8 @@ impl Row {
             emulated: status.is_some_and(|status| status.emulated),
             model: vpmu.map(|vpmu| vpmu.model.clone()),
             source: vpmu.map(|vpmu| vpmu.source.clone()),
+            host_module: reserved.is_some(),
+            reserved: reserved.unwrap_or(0),
             counters: vpmu.map(|vpmu| vpmu.counters),
             estimated: vpmu.is_some_and(|vpmu| vpmu.estimated),
             losses: vpmu.map(|vpmu| vpmu.losses.clone()).unwrap_or_default(),
@@ -140,7 +145,10 @@ impl Row {
             self.memory.map(format_size),
             self.uptime.map(format_uptime),
             self.model.clone(),
-            self.source.clone(),
+            self.source.as_ref().map(|source| match self.host_module {
+                true => format!("{source}+kmod"),
+                false => source.clone(),
+            }),
             self.model.as_ref().map(|_| self.counts()),
         ]
         .map(|cell| cell.unwrap_or_else(|| "-".into()))

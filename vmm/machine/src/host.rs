@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::__cpuid;
 
-use vpmu_source::HostPmu;
+use vpmu_source::{HostModule, HostPmu};
 
 use crate::error::{Error, Result};
 
@@ -30,6 +30,24 @@ pub fn kvm() -> Kvm {
 pub fn counters() -> Result<u8> {
     let pmu = HostPmu::probe().map_err(crate::vpmu::Error::Counters)?;
     Ok(pmu.free_counters())
+}
+
+/// How many counters the host's module would reserve for a guest now.
+pub fn reservable_counters() -> std::io::Result<u8> {
+    Ok(HostModule::open()?.attach()?.reserve(u8::MAX))
+}
+
+/// Whether KVM itself answers RDPMC, with zero, in a guest that the host's module does not follow.
+pub fn answers_rdpmc() -> Result<bool> {
+    crate::vpmu::is_lenient()
+}
+
+/// The host kernel's version.
+pub(crate) fn linux() -> (u32, u32) {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let mut numbers =
+        (release.split(|c: char| !c.is_ascii_digit())).map(|n| n.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
 
 /// The CPU vendor's name for itself, such as `GenuineIntel`.

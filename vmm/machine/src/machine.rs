@@ -12,6 +12,7 @@ use kvm_bindings::{kvm_enable_cap, kvm_pit_config};
 use kvm_ioctls::{VcpuFd, VmFd};
 use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::signal::Killable;
+use vpmu_capture::SwitchMeter;
 
 use crate::boot::{self, Kernel};
 use crate::config::{Config, Exit, MAX_CPUS, Share};
@@ -72,6 +73,12 @@ impl Handle {
             .collect()
     }
 
+    /// Has the host's module record each vCPU's switches, for as long as its meter lives.
+    pub fn switches(&self) -> Result<Vec<SwitchMeter>> {
+        let meter = |vcpu: &Mailbox| vcpu.ask(Order::RecordSwitches).map(SwitchMeter::new);
+        self.vcpus.iter().map(meter).collect()
+    }
+
     /// Stops each vCPU in turn, to attach a profiler's feed to it.
     pub fn feed(&self) -> Result<Feed> {
         let memory = self.memory.upgrade().ok_or(Error::Unresponsive)?;
@@ -100,9 +107,11 @@ impl Handle {
     /// Whether RDPMC works in the guest's user mode. That is known once its PMU driver is up.
     pub fn serves_user_rdpmc(&self) -> bool {
         // While a handler is being stepped, other vCPUs' faults are not caught.
-        self.hooks
+        let is_hooked = self
+            .hooks
             .for_rdpmc()
-            .is_some_and(|hook| hook.prologue().is_some())
+            .is_some_and(|hook| hook.prologue().is_some());
+        is_hooked && self.vpmu.as_ref().is_some_and(|vpmu| !vpmu.misses_rdpmc)
     }
 }
 
@@ -137,6 +146,14 @@ impl Machine {
         let vpmu = (config.vpmu.as_ref())
             .map(|options| vpmu::Shared::attach(options, is_linux, &vm, &mut cpuid))
             .transpose()?;
+        // Our own init keeps user mode from using it.
+        if vpmu.as_ref().is_some_and(|vpmu| vpmu.misses_rdpmc) && config.session.is_none() {
+            log::warn!(
+                "RDPMC reads zero in {}, since this host's KVM answers it; load the host's module, \
+                 or upgrade the host to Linux 6.9",
+                if is_linux { "user mode" } else { "this guest" }
+            );
+        }
         let vcpus = (0..config.cpus)
             .map(|id| vcpu::create(&vm, id, &cpuid::for_vcpu(&cpuid, id, config.cpus)?))
             .collect::<Result<Vec<_>>>()?;
@@ -295,7 +312,11 @@ fn add_chipset(vm: &VmFd, is_linux: bool) -> Result<()> {
         };
         vm.create_pit2(pit).to("create the interval timer")?;
     }
-    // Left on, KVM's own PMU would answer RDPMC from counters that nobody programs.
+    disable_kvms_pmu(vm)
+}
+
+/// Left on, KVM's own PMU would answer RDPMC from counters that nobody programs.
+pub(crate) fn disable_kvms_pmu(vm: &VmFd) -> Result<()> {
     if vm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) as u32 & KVM_PMU_CAP_DISABLE != 0 {
         enable_cap(vm, KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE).to("turn KVM's own PMU off")?;
     }

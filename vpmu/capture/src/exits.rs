@@ -60,6 +60,11 @@ impl Tracepoint {
     }
 }
 
+/// KVM's name for a reason, as one word in lower case.
+pub(crate) fn plain_name(name: &str) -> String {
+    name.to_lowercase().replace(' ', "_")
+}
+
 /// Reads pairs such as `{ 0x040 + 14, "PF excp" }`, up to the end of their table.
 fn names(text: &str) -> HashMap<u32, Arc<str>> {
     let number = |text: &str| match text.strip_prefix("0x") {
@@ -69,7 +74,7 @@ fn names(text: &str) -> HashMap<u32, Arc<str>> {
     let pair = |text: &str| {
         let (sum, name) = text.split_once(", \"")?;
         let terms = sum.split('+').map(|term| number(term.trim()));
-        let name = name.split_once('"')?.0.to_lowercase().replace(' ', "_");
+        let name = plain_name(name.split_once('"')?.0);
         Some((terms.sum::<Option<u32>>()?, name.into()))
     };
     let table = text.split("})").next().unwrap_or_default();

@@ -14,13 +14,15 @@ mod exits;
 mod names;
 mod probe;
 mod record;
+mod switches;
 mod threads;
 
 pub use count::{Count, EventCounts, Meter};
 pub use error::Error;
 pub use event::Event;
 pub use names::Namer;
-pub use record::{Options, Rate, Recorder, Target, Totals};
+pub use record::{Options, Rate, Recorder, Subject, Target, Totals};
+pub use switches::SwitchMeter;
 pub use threads::OWN_THREADS;
 
 /// Asks a vCPU's thread for a snapshot.

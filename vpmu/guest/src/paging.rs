@@ -87,6 +87,13 @@ impl PagingRegisters {
         self.efer & EFER_LONG_MODE_ACTIVE != 0
     }
 
+    /// Whether 64-bit code may use this address at all.
+    #[inline]
+    pub fn is_canonical(&self, address: u64) -> bool {
+        let unused = if self.cr4 & CR4_LA57 != 0 { 7 } else { 16 };
+        ((address as i64) << unused >> unused) as u64 == address
+    }
+
     fn format(&self) -> Format {
         let (root_mask, entry_size, shifts, large): (u64, u64, &[u32], &[u32]) = match self.cr4 {
             cr4 if self.is_long_mode() && cr4 & CR4_LA57 != 0 => {

@@ -6,8 +6,8 @@ use std::io::{self, Read};
 use indexmap::{IndexMap, IndexSet};
 
 use crate::catalog::Catalog;
-use crate::recording::Decoder;
 use crate::recording::wire::{Record, Site};
+use crate::recording::{Decoder, Switches};
 use crate::symbols::Store;
 use crate::{Error, State, inert};
 
@@ -24,6 +24,8 @@ pub struct Profile {
     span: Option<(u64, u64)>,
     /// By source and reason.
     lost: BTreeMap<(u32, String), u64>,
+    /// By source and vCPU.
+    pub(crate) switches: BTreeMap<(u32, u16), Switches>,
     notes: IndexSet<String>,
     /// Why the recording stops before its end.
     flaw: Option<String>,
@@ -103,6 +105,9 @@ impl Profile {
                 let sum = self.lost.entry((lost.source, inert(lost.why))).or_default();
                 *sum = sum.saturating_add(lost.count);
             }
+            Record::Switches(source, vcpu, totals) => {
+                _ = self.switches.insert((source, vcpu), totals)
+            }
             Record::Note(note) => _ = self.notes.insert(inert(note)),
             other => self.catalog.define(other),
         }
@@ -149,7 +154,12 @@ impl Profile {
         let mixed = is_mixed.then(|| {
             "the sources differ in event or period, so their samples do not weigh the same".into()
         });
+        let is_short = self.switches.values().any(|totals| totals.lost > 0);
+        let short = is_short.then(|| {
+            "switch records were lost, so the stolen time and the cost of exits are short".into()
+        });
         flaw.chain(lost)
+            .chain(short)
             .chain(mixed)
             .chain(self.notes.iter().cloned())
             .collect()
@@ -169,6 +179,10 @@ impl Profile {
                 catalog.text(site.comm)
             }),
         ];
+        if let Some(vm) = filter.vm.as_deref().map(inert) {
+            (self.switches)
+                .retain(|&(source, _), _| self.catalog.vm(source, State::Hypervisor) == vm);
+        }
         let mut scope = String::new();
         for (what, wanted, field) in tests {
             let Some(wanted) = wanted.map(inert) else {

@@ -11,10 +11,14 @@ use vpmu_core::{
     Architectural, Event, EventKind, Health, Meter, NO_ALARM, Reading, Refusal, Rings, Source,
 };
 
+use crate::Attachment;
 use crate::timer::{ThreadTimer, WakeTimer, thread_time};
 
 /// How much run time passes between looks at the guest's ring, while a counter cares.
 const RING_SAMPLE_INTERVAL: Duration = Duration::from_millis(1);
+
+/// The first step, and the limit, of the extra time that a vCPU gets to reach its guest.
+const HEAD_STARTS: [Duration; 2] = [Duration::from_micros(2), Duration::from_millis(1)];
 
 /// What a vCPU was doing when a signal brought it out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,6 +86,9 @@ struct State {
     wall_timer: WakeTimer,
     /// Only as fine as the host's tick, but it lets a halted vCPU sleep.
     cpu_timer: ThreadTimer,
+    module: Option<Rc<Attachment>>,
+    /// Guest time stands still if the timer fires on the way in, and the alarm never comes nearer.
+    head_start: Duration,
 }
 
 /// Counts the time that the vCPU's thread spends in `KVM_RUN`, as cycles of the TSC.
@@ -107,6 +114,8 @@ impl Clock {
             last_run: Duration::ZERO,
             wall_timer: WakeTimer::new(signal)?,
             cpu_timer: ThreadTimer::new(ClockId::CLOCK_THREAD_CPUTIME_ID, signal)?,
+            module: None,
+            head_start: Duration::ZERO,
         };
         Ok(Self {
             frequency: Frequency {
@@ -114,6 +123,11 @@ impl Clock {
             },
             state: Rc::new(RefCell::new(state)),
         })
+    }
+
+    /// Leaves KVM's own time out too, halt polling included. Call it before any meter is opened.
+    pub fn count_guest_time_of(&self, this_thread: Rc<Attachment>) {
+        self.state.borrow_mut().module = Some(this_thread);
     }
 
     /// Whether a clock can count this event.
@@ -133,9 +147,11 @@ impl Clock {
             state.cpu_timer.fire_after(delay)?;
         } else {
             let now = Instant::now();
-            state.wall_timer.wake_by(now + delay, now)?;
+            state
+                .wall_timer
+                .wake_by(now + delay + state.head_start, now)?;
         }
-        state.entered_at = Some(thread_time());
+        state.entered_at = Some(state.now());
         Ok(())
     }
 
@@ -146,7 +162,11 @@ impl Clock {
         let Some(entered_at) = state.entered_at.take() else {
             return false;
         };
-        state.last_run = thread_time().saturating_sub(entered_at);
+        state.last_run = state.now().saturating_sub(entered_at);
+        state.head_start = match state.last_run {
+            Duration::ZERO => (2 * state.head_start).clamp(HEAD_STARTS[0], HEAD_STARTS[1]),
+            _ => state.head_start * 7 / 8,
+        };
         *state.run_time.of(state.ring) += state.last_run;
         true
     }
@@ -171,6 +191,10 @@ impl Clock {
 }
 
 impl State {
+    fn now(&self) -> Duration {
+        (self.module.as_deref()).map_or_else(thread_time, Attachment::guest_time)
+    }
+
     fn time_to_next_exit(&self) -> Option<Duration> {
         let next_look = self.ring_seen_at + RING_SAMPLE_INTERVAL;
         let look = next_look.saturating_sub(self.run_time.within(Rings::all()));

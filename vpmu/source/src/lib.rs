@@ -6,9 +6,11 @@
 mod clock;
 mod exact;
 mod hardware;
+mod module;
 mod timer;
 
 pub use clock::{Activity, Clock};
 pub use exact::Exact;
 pub use hardware::{Error, Hardware, HostPmu, host_vendor};
+pub use module::{Attachment, HostModule, Reserved, Switch, SwitchKind, SwitchRing};
 pub use timer::WakeTimer;

@@ -11,7 +11,6 @@ const TLB_ENTRIES: usize = 128;
 
 const CR0_PAGING: u64 = 1 << 31;
 const CR0_WRITE_PROTECT: u64 = 1 << 16;
-const CR4_LA57: u64 = 1 << 12;
 const CR4_SMEP: u64 = 1 << 20;
 const CR4_SMAP: u64 = 1 << 21;
 
@@ -63,12 +62,7 @@ impl<'m> Mmu<'m> {
 
     #[inline]
     pub(crate) fn is_canonical(&self, address: u64) -> bool {
-        let unused = if self.context.paging.cr4 & CR4_LA57 != 0 {
-            7
-        } else {
-            16
-        };
-        ((address as i64) << unused >> unused) as u64 == address
+        self.context.paging.is_canonical(address)
     }
 
     fn translate(&self, address: u64, access: Access) -> Option<(GuestAddress, HostPage<'m>)> {

@@ -4,20 +4,25 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, bail};
 use tallyvm_images::lab::Flavour;
 use tallyvm_machine::control::{Name, Request, Response, Sampling, Vm};
-use vpmu_capture::{Error, OWN_THREADS, Options, Rate, Recorder, Target, Totals};
+use vpmu_capture::{Error, OWN_THREADS, Options, Rate, Recorder, Subject, Target, Totals};
 
+use crate::switches::SwitchWatch;
 use crate::vms::{self, Greeted};
 
 const FREQUENCY: u64 = 997;
 /// A sample takes an emulated CPU about a millisecond.
 const FREQUENCY_IN_A_LAB: u64 = 199;
 
+/// A VM's totals go with it, so they are read this often.
+const BETWEEN_SWITCH_READS: Duration = Duration::from_secs(1);
+
 enum Contact {
-    Here(Target),
+    Here(Target, Option<SwitchWatch>),
     /// Its own recording of itself.
     InLab(UnixStream),
 }
@@ -26,6 +31,8 @@ pub(crate) struct Session {
     recorder: Recorder,
     sampling: Sampling,
     newcomers: Option<Receiver<Greeted<Contact>>>,
+    switches: Vec<(Subject, SwitchWatch)>,
+    switches_read: Instant,
 }
 
 impl Session {
@@ -54,6 +61,8 @@ impl Session {
         Ok(Self {
             recorder: Recorder::new(options, out, on_note)?,
             newcomers: None,
+            switches: Vec::new(),
+            switches_read: Instant::now(),
             sampling,
         })
     }
@@ -85,7 +94,18 @@ impl Session {
     /// Records until `is_time` says so, the named VMs have ended, or the file can take no more.
     pub(crate) fn run(mut self, mut is_time: impl FnMut() -> bool) -> Result<Totals, Error> {
         while !is_time() && self.round() {}
+        self.read_switches();
         self.recorder.finish()
+    }
+
+    fn read_switches(&mut self) {
+        self.switches_read = Instant::now();
+        self.switches.retain_mut(|(vm, watch)| {
+            let totals = watch.read();
+            totals
+                .map(|vcpus| self.recorder.switches(*vm, vcpus))
+                .is_some()
+        });
     }
 
     /// Records for a moment, and says whether there is more to come.
@@ -97,12 +117,19 @@ impl Session {
             }
         }
         self.recorder.round();
+        if self.switches_read.elapsed() > BETWEEN_SWITCH_READS {
+            self.read_switches();
+        }
         !self.recorder.has_failed() && (self.recorder.has_vms() || self.newcomers.is_some())
     }
 
     fn admit(&mut self, contact: Contact) -> Result<(), Error> {
         match contact {
-            Contact::Here(target) => self.recorder.attach(target),
+            Contact::Here(target, switches) => {
+                let vm = self.recorder.attach(target)?;
+                self.switches.extend(switches.map(|watch| (vm, watch)));
+                Ok(())
+            }
             Contact::InLab(recording) => self.recorder.merge(recording),
         }
     }
@@ -115,13 +142,16 @@ impl Session {
 
 fn greet(vm: &Vm, for_labs: &Sampling) -> anyhow::Result<Contact> {
     match vms::call(vm, &Request::Feed)? {
-        (Response::Feed { folders, kernel }, feed, vmm) => Ok(Contact::Here(Target {
-            name: vm.name().to_string(),
-            folders: folders.into_iter().map(Into::into).collect(),
-            kernel: kernel.into(),
-            vmm,
-            feed,
-        })),
+        (Response::Feed { folders, kernel }, feed, vmm) => Ok(Contact::Here(
+            Target {
+                name: vm.name().to_string(),
+                folders: folders.into_iter().map(Into::into).collect(),
+                kernel: kernel.into(),
+                vmm,
+                feed,
+            },
+            SwitchWatch::open(vm),
+        )),
         (Response::Elsewhere, ..) => Ok(Contact::InLab(
             vms::call(vm, &Request::Record(for_labs.clone()))?.1,
         )),

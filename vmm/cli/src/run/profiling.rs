@@ -17,7 +17,7 @@ use vpmu_capture::{Error, Namer, Totals};
 use super::Args;
 use crate::process::has_hung_up;
 use crate::record::{self, Destination};
-use crate::{stat, trace};
+use crate::{stat, switches, trace};
 
 /// A machine on this host, as a profiler sees it.
 pub(super) struct Profiled {
@@ -37,6 +37,7 @@ impl Profiled {
                 let vcpus = self.machine.vcpu_stats()?;
                 Response::Vcpus { vcpus }.into()
             }
+            Request::Switches => switches::serve(&self.machine)?,
             Request::Feed => {
                 let feed = self.machine.feed()?;
                 let (folders, kernel) = (self.folders.clone(), self.kernel.clone());

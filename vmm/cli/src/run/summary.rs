@@ -124,6 +124,7 @@ mod tests {
         let vpmu = VpmuStatus {
             model: "amd".into(),
             source: "hardware".into(),
+            reserved: None,
             counters: 6,
             estimated: true,
             interrupts: 1200,

@@ -8,6 +8,7 @@ use tallyvm_machine::VcpuStats;
 use tallyvm_machine::control::Name;
 use vpmu_capture::{Count, Event, EventCounts};
 
+use super::switches::{self, Switching};
 use super::watch::Totals;
 use crate::table::table;
 
@@ -31,6 +32,8 @@ struct Vm {
     events: Vec<ByState>,
     exits_are_traced: bool,
     vcpus: Vec<Vcpu>,
+    /// By vCPU. It is empty without the host's module.
+    switches: Vec<Switching>,
 }
 
 #[derive(Serialize)]
@@ -112,6 +115,9 @@ impl Interval {
                 .zip(&earlier.vcpus)
                 .map(Vcpu::between)
                 .collect(),
+            switches: (totals.switches.iter().zip(&earlier.switches))
+                .map(|(now, earlier)| Switching::between(now, earlier))
+                .collect(),
             events,
         });
     }
@@ -124,6 +130,15 @@ impl Interval {
         let mut text = self.events_table();
         if !self.vms.is_empty() {
             text = text + "\n" + &self.vcpus_table();
+        }
+        let switches = || {
+            self.vms
+                .iter()
+                .flat_map(|vm| vm.switches.iter().enumerate().map(move |vcpu| (vm, vcpu)))
+        };
+        if switches().next().is_some() {
+            let rows = switches().map(|(vm, (id, vcpu))| vcpu.cells(vm.name.to_string(), id));
+            text = text + "\n" + &table(switches::HEADINGS, rows);
         }
         let figures = self
             .vms
@@ -141,6 +156,10 @@ impl Interval {
             (
                 self.vms.iter().any(|vm| !vm.exits_are_traced),
                 "Exits have coarse reasons; root, with tracefs mounted, sees KVM's own.",
+            ),
+            (
+                switches().any(|(_, (_, vcpu))| vcpu.lost > 0),
+                "Switch records were lost, so the stolen time and the cost of exits are short.",
             ),
             (
                 self.vms.iter().any(|vm| vm.emulated),

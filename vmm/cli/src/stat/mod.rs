@@ -2,6 +2,7 @@
 
 mod interval;
 mod session;
+mod switches;
 mod watch;
 
 use std::io::{self, Write};

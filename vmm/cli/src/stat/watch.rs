@@ -13,7 +13,9 @@ use tallyvm_images::lab::Flavour;
 use tallyvm_machine::VcpuStats;
 use tallyvm_machine::control::{self, Name, Request, Response, Vm};
 use vpmu_capture::{Event, EventCounts, Meter, OWN_THREADS};
+use vpmu_profile::recording::Switches;
 
+use crate::switches::SwitchWatch;
 use crate::vms;
 
 pub(super) const BETWEEN_POLLS: Duration = Duration::from_millis(20);
@@ -28,19 +30,21 @@ pub(super) struct Totals {
     pub(super) vcpus: Vec<VcpuStats>,
     /// Whether the exits have KVM's own reasons, rather than the few that anyone may see.
     pub(super) exits_are_traced: bool,
+    /// By vCPU, if the VM can use the host's module.
+    pub(super) switches: Vec<Switches>,
     /// Its lab's, if they were asked for.
     pub(super) host: Vec<EventCounts>,
 }
 
 pub(super) enum Contact {
-    Here(Pid),
+    Here(Pid, Option<SwitchWatch>),
     InLab(UnixStream),
 }
 
 /// `host` is whether a lab should count for itself too.
 pub(super) fn greet(vm: &Vm, events: &[Event], host: bool) -> anyhow::Result<Contact> {
     match vms::call(vm, &Request::Vcpus)? {
-        (Response::Vcpus { .. }, _, vmm) => Ok(Contact::Here(vmm)),
+        (Response::Vcpus { .. }, _, vmm) => Ok(Contact::Here(vmm, SwitchWatch::open(vm))),
         (Response::Elsewhere, ..) => {
             let events = events.iter().map(Event::to_string).collect();
             let (_, stream, _) = vms::call(vm, &Request::Count { events, host })?;
@@ -52,7 +56,7 @@ pub(super) fn greet(vm: &Vm, events: &[Event], host: bool) -> anyhow::Result<Con
 }
 
 enum Source {
-    Here(Box<Meter>),
+    Here(Box<Meter>, Option<SwitchWatch>),
     InLab(UnixStream),
 }
 
@@ -68,7 +72,13 @@ pub(super) struct Watch {
 impl Watch {
     pub(super) fn open(vm: Arc<Vm>, contact: Contact, events: &[Event]) -> anyhow::Result<Self> {
         let source = match contact {
-            Contact::Here(vmm) => Source::Here(Box::new(Meter::of_vm(vmm, events)?)),
+            Contact::Here(vmm, switches) => {
+                let mut meter = Box::new(Meter::of_vm(vmm, events)?);
+                if switches.is_some() {
+                    meter.ignore_exits();
+                }
+                Source::Here(meter, switches)
+            }
             Contact::InLab(stream) => Source::InLab(stream),
         };
         Ok(Self {
@@ -84,7 +94,7 @@ impl Watch {
     }
 
     pub(super) fn poll(&mut self) {
-        if let Source::Here(meter) = &mut self.source {
+        if let Source::Here(meter, _) = &mut self.source {
             meter.poll();
         }
     }
@@ -98,16 +108,25 @@ impl Watch {
                     self.totals = totals;
                 }
             }
-            Source::Here(meter) => {
+            Source::Here(meter, switches) => {
                 let totals = &mut self.totals;
                 if let Ok(Response::Vcpus { vcpus }) = self.vm.ask(&Request::Vcpus, TIME_TO_ANSWER)
                 {
                     totals.vcpus = vcpus;
                 }
+                if let Some(vcpus) = switches.as_mut().and_then(SwitchWatch::read) {
+                    totals.switches = vcpus;
+                }
                 totals.emulated = Flavour::current().is_some();
                 totals.events = meter.read()?;
                 for (id, vcpu) in (0..).zip(&mut totals.vcpus) {
-                    if let Some(exits) = meter.exits(id) {
+                    let recorded = totals.switches.get(usize::from(id)).map(|switches| {
+                        let exits = switches.exits.iter();
+                        exits
+                            .map(|(reason, cost)| (reason.clone(), cost.count))
+                            .collect()
+                    });
+                    if let Some(exits) = recorded.or_else(|| meter.exits(id)) {
                         (vcpu.exits, totals.exits_are_traced) = (exits, true);
                     }
                 }

@@ -31,6 +31,9 @@ pub enum Request {
     Vcpus,
     /// Answered by [`Response::Feed`], and then by the feed itself.
     Feed,
+    /// Answered by [`Response::Done`] if the VM can use the host's module. Each byte from the
+    /// client is then answered by a message with each vCPU's switch totals so far.
+    Switches,
     /// For a VM that is [elsewhere](Response::Elsewhere): record yourself. Answered by
     /// [`Response::Done`] and the recording, which ends when the client shuts its side down.
     Record(Sampling),

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use kvm_ioctls::VcpuFd;
 use vpmu_guest::{Observer, Snapshot};
+use vpmu_source::{HostModule, SwitchRing};
 
 use super::cpu::Cpu;
 use super::orders::{Inbox, Order};
 use super::stats::VcpuStats;
 use super::{Board, kick};
-use crate::error::Result;
+use crate::error::{Context, Result};
 use crate::feed::Outlet;
 use crate::follow::Follower;
 
@@ -84,6 +85,10 @@ impl Attendant {
                 _ = reply.send(Cpu::read(vcpu, &board.memory).and_then(|cpu| cpu.state(vcpu)))
             }
             Order::ReadStats(reply) => _ = reply.send(VcpuStats::read(vcpu)),
+            Order::RecordSwitches(reply) => {
+                let ring = HostModule::open().and_then(SwitchRing::new);
+                let _ = reply.send(ring.to("record switches with the host's module"));
+            }
             Order::Attach(outlet, reply) => {
                 self.observer.get_or_insert_with(|| outlet.observer());
                 self.outlets.push(outlet);

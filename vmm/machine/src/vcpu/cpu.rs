@@ -15,7 +15,7 @@ use crate::vcpu::segment::{self, Descriptor};
 const CR0_PROTECTED: u64 = 1;
 const RFLAGS_VIRTUAL_8086: u64 = 1 << 17;
 const SELECTOR_IN_LDT: u16 = 1 << 2;
-const CR4_LA57: u64 = 1 << 12;
+
 const MSR_KERNEL_GS_BASE: u32 = 0xc000_0102;
 pub(crate) const RFLAGS_TRAP: u64 = 1 << 8;
 pub(crate) const RFLAGS_RESUME: u64 = 1 << 16;
@@ -76,12 +76,7 @@ impl<'a> Cpu<'a> {
     }
 
     pub(crate) fn is_canonical(&self, address: u64) -> bool {
-        let unused = if self.sregs.cr4 & CR4_LA57 != 0 {
-            7
-        } else {
-            16
-        };
-        ((address as i64) << unused >> unused) as u64 == address
+        segment::paging(&self.sregs).is_canonical(address)
     }
 
     fn linear(&self, segment: &kvm_segment, offset: u64) -> LinearAddress {

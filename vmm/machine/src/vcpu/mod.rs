@@ -31,20 +31,21 @@ pub(crate) const MSR_STAR: u32 = 0xc000_0081;
 pub(crate) const MSR_CSTAR: u32 = 0xc000_0083;
 
 /// What firmware would leave in MSRs.
-const FIRMWARE_MSRS: [(u32, u64); 3] = [
+const FIRMWARE_MSRS: [(u32, u64); 2] = [
     // IA32_MISC_ENABLE: fast strings; neither BTS nor PEBS.
     (MSR_MISC_ENABLE, 1 | MISC_ENABLE_NO_BTS | 1 << 12),
     // IA32_MTRR_DEF_TYPE: enabled, write-back.
     (0x2ff, 1 << 11 | 6),
-    // AMD's HWCR: the TSC counts at the P0 frequency.
-    (0xc001_0015, 1 << 24),
 ];
+/// AMD's HWCR: the TSC counts at the P0 frequency. It only spares the guest a line in its log, and
+/// before Linux 6.7 would cost the host one.
+const HWCR: (u32, u64) = (0xc001_0015, 1 << 24);
 
 pub(crate) fn create(vm: &VmFd, id: u8, cpuid: &CpuId) -> Result<VcpuFd> {
     let vcpu = vm.create_vcpu(id.into()).to("create a vCPU")?;
     vcpu.set_cpuid2(cpuid).to("set a vCPU's CPUID")?;
-    for (index, data) in FIRMWARE_MSRS {
-        // Older hosts refuse the last, which only spares the guest a line in its log.
+    let hwcr = (crate::host::linux() >= (6, 7)).then_some(HWCR);
+    for (index, data) in FIRMWARE_MSRS.into_iter().chain(hwcr) {
         set_msr(&vcpu, index, data)?;
     }
     Ok(vcpu)

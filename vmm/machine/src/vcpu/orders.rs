@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use nix::unistd::{Pid, gettid};
 use vpmu_guest::VcpuState;
+use vpmu_source::SwitchRing;
 
 use super::kick;
 use super::stats::VcpuStats;
@@ -23,6 +24,8 @@ pub(crate) enum Order {
     Resume,
     ReadState(Sender<Result<VcpuState>>),
     ReadStats(Sender<Result<VcpuStats>>),
+    /// Have the host's module record this vCPU's switches.
+    RecordSwitches(Sender<Result<SwitchRing>>),
     /// Answer requests for snapshots on this outlet too.
     Attach(Outlet, Sender<Result<()>>),
     Detach(u64, Sender<Result<()>>),

@@ -1,18 +1,19 @@
 //! Drives one vCPU's PMU from that vCPU's run loop.
 
+use std::rc::Rc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use kvm_bindings::KVM_MP_STATE_RUNNABLE;
 use kvm_ioctls::{ReadMsrExit, VcpuFd, WriteMsrExit};
-use nix::sched::{CpuSet, sched_setaffinity};
-use nix::unistd::Pid;
+
 use vpmu_core::paravirt::Paravirt;
-use vpmu_core::{Fault, Followed, Loss, Rings, Source, Vpmu};
-use vpmu_source::{Activity, Clock, Exact, Hardware, WakeTimer};
+use vpmu_core::{Fault, Followed, Loss, Rings, Vpmu};
+use vpmu_source::{Activity, Attachment, Clock, WakeTimer};
 
 use super::lvtpc::Lvtpc;
 use super::paravirt::{Nmi, Ram};
+use super::supply::Opened;
 use super::trap::Trap;
 use super::{OnLoss, Shape, Shared, SourceKind};
 use crate::config::Exit;
@@ -59,6 +60,8 @@ pub(crate) struct VcpuPmu<'a> {
     board: &'a Board,
     timer: WakeTimer,
     clock: Option<Clock>,
+    /// With how many of its overflows have been seen to.
+    module: Option<(Rc<Attachment>, u64)>,
     /// Whether the clock timed the last run, and so wants to know how it ended.
     timed: bool,
     /// Interrupts that have been raised, and not yet told to the follower.
@@ -69,20 +72,11 @@ pub(crate) struct VcpuPmu<'a> {
 impl<'a> VcpuPmu<'a> {
     /// Must be called on the vCPU's own thread.
     pub(crate) fn new(vcpu: &VcpuFd, shared: &'a Shared, board: &'a Board) -> Result<Self> {
-        let (source, clock): (Box<dyn Source>, _) = match &shared.host_pmu {
-            Some(pmu) => {
-                pmu.cpus()
-                    .map_or(Ok(()), keep_to)
-                    .to("pin a vCPU to the performance cores")?;
-                (Box::new(Hardware::new(pmu.clone(), KICK)), None)
-            }
-            None if shared.source == SourceKind::Exact => (Box::new(Exact), None),
-            None => {
-                let tsc_khz = vcpu.get_tsc_khz().to("read the TSC's frequency")?;
-                let clock = Clock::new(tsc_khz, KICK).to("create the clock source")?;
-                (Box::new(clock.clone()), Some(clock))
-            }
-        };
+        let Opened {
+            source,
+            clock,
+            module,
+        } = shared.supply.open(vcpu)?;
         let memory = &*board.memory;
         let pmu = match shared.shape {
             Shape::Registers {
@@ -117,6 +111,7 @@ impl<'a> VcpuPmu<'a> {
             timed: false,
             raised: 0,
             was_credited: false,
+            module: module.map(|module| (module, 0)),
             clock,
             shared,
             board,
@@ -175,6 +170,11 @@ impl<'a> VcpuPmu<'a> {
 
     pub(crate) fn left_guest(&mut self) {
         self.timed = self.clock.as_ref().is_some_and(Clock::left_guest);
+        if let Some((module, seen)) = &mut self.module
+            && std::mem::replace(seen, module.overflows()) != *seen
+        {
+            self.pmu.poll();
+        }
     }
 
     pub(crate) fn read_msr(&mut self, access: ReadMsrExit) -> Cause {
@@ -250,7 +250,7 @@ impl VcpuPmu<'_> {
     }
 
     pub(crate) fn is_exact(&self) -> bool {
-        self.shared.source == SourceKind::Exact
+        self.shared.supply.kind() == SourceKind::Exact
     }
 
     pub(crate) fn only_steps(&self) -> bool {
@@ -280,16 +280,6 @@ impl VcpuPmu<'_> {
             Pmu::Paravirt(_) => false,
         }
     }
-}
-
-fn keep_to(cpus: &[usize]) -> nix::Result<()> {
-    let this_thread = Pid::from_raw(0);
-    let allowed = nix::sched::sched_getaffinity(this_thread)?;
-    let mut kept = CpuSet::new();
-    for &cpu in cpus.iter().filter(|&&cpu| allowed.is_set(cpu) == Ok(true)) {
-        kept.set(cpu)?;
-    }
-    sched_setaffinity(this_thread, &kept)
 }
 
 fn activity(vcpu: &VcpuFd) -> Result<Activity> {

@@ -18,6 +18,9 @@ pub struct VpmuStatus {
     pub model: String,
     /// `hardware`, `clock` or `exact`.
     pub source: String,
+    /// How many physical counters the host's module holds for it, if it uses the module.
+    #[serde(default)]
+    pub reserved: Option<u8>,
     /// General counters per vCPU.
     pub counters: u8,
     /// Whether any count is an estimate: multiplexed, or taken from the clock.
@@ -47,13 +50,18 @@ pub struct LossReport {
 
 pub(super) struct Ledger {
     source: SourceKind,
+    reserved: Option<u8>,
     entries: Mutex<Vec<(Loss, u64)>>,
 }
 
 impl Ledger {
-    pub(super) fn new(source: SourceKind) -> Self {
+    pub(super) fn new(source: SourceKind, reserved: Option<u8>) -> Self {
         let entries = Mutex::default();
-        Self { source, entries }
+        Self {
+            source,
+            reserved,
+            entries,
+        }
     }
 
     pub(super) fn record(&self, loss: Loss) {
@@ -116,6 +124,10 @@ impl Ledger {
             (LossKind::Unsupported, _) => {
                 format!("{event} reads zero: this host cannot count it; choose another event")
             }
+            (LossKind::Multiplexed, _) if let Some(reserved) = self.reserved => format!(
+                "{event} is an estimate: it is multiplexed on the {reserved} counters that the \
+                 host's module reserves; count fewer events at once, or raise its `counters`"
+            ),
             (LossKind::Multiplexed, _) => format!(
                 "{event} is an estimate: it is multiplexed, since the host has too few free \
                  counters; count fewer events at once"
@@ -160,7 +172,7 @@ mod tests {
 
     #[test]
     fn a_guest_cannot_grow_the_ledger() {
-        let ledger = Ledger::new(SourceKind::Hardware);
+        let ledger = Ledger::new(SourceKind::Hardware, None);
         for config in 0..1000 {
             let kind = EventKind::Raw {
                 vendor: Vendor::Amd,

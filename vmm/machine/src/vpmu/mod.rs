@@ -2,9 +2,11 @@
 
 mod driver;
 mod ledger;
+mod lenient;
 mod lvtpc;
 mod options;
 mod paravirt;
+mod supply;
 mod trap;
 
 use std::ops::RangeInclusive;
@@ -15,19 +17,18 @@ use kvm_bindings::{KVM_CAP_HALT_POLL, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_R
 use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
 use vpmu_core::paravirt::{DOORBELL, MAX_COUNTERS};
 use vpmu_core::{BranchTrace, Cpuid, Identity, Layout, Vendor};
-use vpmu_source::{Clock, Exact, HostPmu, host_vendor};
+use vpmu_source::host_vendor;
 
 pub(crate) use driver::VcpuPmu;
 pub use ledger::{LossReport, VpmuStatus};
+pub(crate) use lenient::is_lenient;
 pub use options::{Model, OnLoss, SourceKind, VpmuOptions};
 
 use crate::error::{Context, Result};
 use crate::machine::enable_cap;
 
 use ledger::Ledger;
-
-/// For a source that has no counters to run short of.
-const SOFTWARE_COUNTERS: u8 = 6;
+use supply::Supply;
 
 /// Why the vPMU asked for is not to be had.
 #[derive(Debug, thiserror::Error)]
@@ -42,6 +43,11 @@ pub enum Error {
     UnknownVendor,
     #[error("this host's KVM cannot hand its PMU over; upgrade it to Linux 5.18 or later")]
     OldKvm,
+    #[error(
+        "this host's KVM answers RDPMC itself, so this guest's counts would be wrong; load the \
+         host's module, take model=paravirt, or upgrade the host to Linux 6.9"
+    )]
+    LenientKvm,
 }
 
 /// The model, as it has been fitted to the host.
@@ -60,9 +66,9 @@ enum Shape {
 /// What a VM's vCPUs share of its vPMU. None of it is touched on the way to an MSR.
 pub(crate) struct Shared {
     shape: Shape,
-    source: SourceKind,
-    /// For the hardware source.
-    host_pmu: Option<HostPmu>,
+    supply: Supply,
+    /// Whether the guest has RDPMC, and it will not fault for us to serve.
+    pub(crate) misses_rdpmc: bool,
     only_steps: bool,
     dropped_branches: AtomicU64,
     on_loss: OnLoss,
@@ -88,15 +94,16 @@ impl Shared {
         if vm.check_extension_raw(kvm_bindings::KVM_CAP_DISABLE_QUIRKS2.into()) == 0 {
             return Err(Error::OldKvm.into());
         }
-        let host_pmu = choose_source(options.source)?;
-        let source = match (&host_pmu, options.source) {
-            (Some(_), _) => SourceKind::Hardware,
-            (None, asked) => asked.unwrap_or(SourceKind::Clock),
+        let fixed = match model {
+            Model::Registers(vendor) => Layout::new(vendor, 0, |_| true).fixed(),
+            Model::Paravirt => 0,
         };
+        let wanted = options.counters.map_or(u8::MAX, |general| general + fixed);
+        let supply = Supply::choose(options.source, wanted)?;
         let can_trace = options.bts != Some(false);
         let shape = match model {
             Model::Registers(vendor) => {
-                let mut layout = choose_layout(vendor, options.counters, source, host_pmu.as_ref());
+                let mut layout = choose_layout(vendor, options.counters, &supply);
                 if can_trace {
                     layout = layout.with_branch_trace(if is_linux {
                         BranchTrace::Wide
@@ -107,27 +114,25 @@ impl Shared {
                 Shape::registers(layout, options.cpu, is_linux, vm, cpuid)?
             }
             Model::Paravirt => {
-                let free = || {
-                    host_pmu
-                        .as_ref()
-                        .map_or(SOFTWARE_COUNTERS, HostPmu::free_counters)
-                };
+                let free = || supply.general_counters(0);
                 Shape::paravirt(options.counters.unwrap_or_else(free), can_trace, vm, cpuid)?
             }
         };
-        if source == SourceKind::Clock {
+        if matches!(supply, Supply::Clock { has_module: false }) {
             // Polling would make halted time look like run time.
             enable_cap(vm, KVM_CAP_HALT_POLL, 0).to("turn halt polling off")?;
         }
         Ok(Arc::new(Self {
-            ledger: Ledger::new(source),
+            ledger: Ledger::new(supply.kind(), supply.reserved()),
+            misses_rdpmc: matches!(shape, Shape::Registers { .. })
+                && supply.reserved().is_none()
+                && is_lenient()?,
             only_steps: options.only_steps,
             dropped_branches: AtomicU64::new(0),
             on_loss: options.on_loss,
             interrupts: AtomicU64::new(0),
             shape,
-            source,
-            host_pmu,
+            supply,
         }))
     }
 
@@ -140,7 +145,8 @@ impl Shared {
         };
         VpmuStatus {
             model: model.to_string(),
-            source: self.source.to_string(),
+            source: self.supply.kind().to_string(),
+            reserved: self.supply.reserved(),
             dropped_branches: self.dropped_branches.load(Ordering::Relaxed),
             counters,
             estimated: self.ledger.has_estimates(),
@@ -202,52 +208,11 @@ impl Shape {
     }
 }
 
-fn choose_source(asked: Option<SourceKind>) -> Result<Option<HostPmu>, Error> {
-    if asked.is_some_and(|source| source != SourceKind::Hardware) {
-        return Ok(None);
-    }
-    match HostPmu::probe() {
-        Ok(pmu) => {
-            if pmu.cpus().is_some() {
-                log::info!(
-                    "this host's CPU is hybrid, so the vCPUs are pinned to its performance cores"
-                );
-            }
-            Ok(Some(pmu))
-        }
-        Err(why) if asked.is_some() => Err(Error::NoHardware(why)),
-        Err(why) => {
-            log::warn!("using source=clock, which has cycles only, estimated from run time: {why}");
-            Ok(None)
-        }
-    }
-}
-
 /// By default the guest gets as many counters as can run at once. Its own perf then does
 /// any multiplexing, and shows it beside each count.
-fn choose_layout(
-    vendor: Vendor,
-    asked: Option<u8>,
-    source: SourceKind,
-    host_pmu: Option<&HostPmu>,
-) -> Layout {
-    let Some(pmu) = host_pmu else {
-        let can_count = if source == SourceKind::Exact {
-            Exact::can_count
-        } else {
-            Clock::can_count
-        };
-        return Layout::new(vendor, asked.unwrap_or(SOFTWARE_COUNTERS), can_count);
-    };
-    let with = |general| Layout::new(vendor, general, |kind| pmu.can_count(kind));
-    with(asked.unwrap_or_else(|| {
-        // The guest's fixed counters take general ones of a host that has none.
-        let borrowed = match host_vendor() {
-            Some(Vendor::Intel) => 0,
-            _ => with(0).fixed(),
-        };
-        pmu.free_counters().saturating_sub(borrowed)
-    }))
+fn choose_layout(vendor: Vendor, asked: Option<u8>, supply: &Supply) -> Layout {
+    let with = |general| Layout::new(vendor, general, |kind| supply.can_count(kind));
+    with(asked.unwrap_or_else(|| supply.general_counters(with(0).fixed())))
 }
 
 /// Makes these accesses to these registers exit to us.

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use kvm_ioctls::VcpuFd;
 use vpmu_core::{Rings, Vpmu};
 
+use super::lenient;
 use crate::error::Result;
 use crate::patch::{OUT_SIZE, Site};
 use crate::vcpu::cpu::{Cpu, Frame, GENERAL_PROTECTION};
@@ -16,8 +17,8 @@ use crate::vcpu::{Board, MSR_CSTAR, MSR_STAR, get_msr, raise_exception, set_msr}
 
 /// Of RDPMC, RDMSR and SYSCALL alike.
 const INSTRUCTION_SIZE: u64 = 2;
-const RDPMC: [u8; 2] = [0x0f, 0x33];
-const RDMSR: [u8; 2] = [0x0f, 0x32];
+pub(super) const RDPMC: [u8; 2] = [0x0f, 0x33];
+pub(super) const RDMSR: [u8; 2] = [0x0f, 0x32];
 const SYSCALL_PORT: u8 = 0xe5;
 
 const CR4_USER_RDPMC: u64 = 1 << 8;
@@ -86,7 +87,20 @@ impl<'a> Trap<'a> {
         self.checked_at = Some(Instant::now());
         if let Some(handler) = cpu.handler(GENERAL_PROTECTION) {
             let site = Site::Rdpmc(self.guards_cstar.then_some(SYSCALL_PORT));
+            let is_new = (self.board.hooks.for_rdpmc()).is_none_or(|hook| hook.address != handler);
             self.board.hooks.install(handler, site, &cpu.space);
+            let is_missed = self
+                .board
+                .vpmu
+                .as_ref()
+                .is_some_and(|vpmu| vpmu.misses_rdpmc);
+            if is_new
+                && is_missed
+                && self.board.is_linux
+                && !lenient::rewrite_rdpmcs(&cpu.space, handler)
+            {
+                return Err(super::Error::LenientKvm.into());
+            }
         }
         self.guard_cstar(vcpu)
     }

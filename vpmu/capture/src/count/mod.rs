@@ -132,6 +132,11 @@ impl Meter {
         Ok(self.events.iter().zip(totals).map(named).collect())
     }
 
+    /// Stops tracing exits, which adds to the cost of each.
+    pub fn ignore_exits(&mut self) {
+        self.exits.clear();
+    }
+
     /// A vCPU's exits so far, by reason. `None` if this user may not trace KVM.
     pub fn exits(&self, vcpu: u16) -> Option<BTreeMap<String, u64>> {
         let (_, exits) = self.exits.get(&vcpu)?;

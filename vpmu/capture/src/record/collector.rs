@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 use vpmu_guest::feed::Decoder;
-use vpmu_profile::recording::Source;
+use vpmu_profile::recording::{Source, Switches};
 use vpmu_profile::symbols::Store;
 
 use super::frames::Framer;
@@ -18,7 +18,7 @@ use super::plan::Plan;
 use super::resolver::{Files, Key, Resolver, Work};
 use super::stream::{self, Stream};
 use super::tap::{Catch, Tap};
-use super::{Options, Out, Target, Totals};
+use super::{Options, Out, Subject, Target, Totals};
 use crate::Error;
 use crate::exits::Tracepoint;
 use crate::threads::{self, OWN_THREADS};
@@ -96,7 +96,7 @@ impl Recorder {
     }
 
     /// Starts to sample a VM of this host.
-    pub fn attach(&mut self, target: Target) -> Result<(), Error> {
+    pub fn attach(&mut self, target: Target) -> Result<Subject, Error> {
         let threads = threads::of_vm(target.vmm);
         let vcpus = threads.iter().filter(|thread| thread.vcpu.is_some());
         let vcpus: Vec<_> = vcpus.map(|thread| thread.tid).collect();
@@ -126,7 +126,12 @@ impl Recorder {
             taps,
         };
         self.add(key, stream, Some(local));
-        Ok(())
+        Ok(Subject(key))
+    }
+
+    /// Adds the running totals of a VM's vCPUs, in place of the last.
+    pub fn switches(&self, Subject(key): Subject, vcpus: Vec<Switches>) {
+        self.send(Work::Switches(key, vcpus));
     }
 
     /// Starts to sample all that the host does beside the VMs that are attached.

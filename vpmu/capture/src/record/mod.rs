@@ -64,6 +64,10 @@ pub struct Target {
     pub kernel: PathBuf,
 }
 
+/// A VM that a [`Recorder`] has attached.
+#[derive(Clone, Copy)]
+pub struct Subject(resolver::Key);
+
 /// What a recording came to.
 #[derive(Debug)]
 pub struct Totals {

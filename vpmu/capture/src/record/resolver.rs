@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use vpmu_guest::feed::{Item, Sighting};
-use vpmu_profile::recording::{FrameId, Merger, Sample, Source, SourceId};
+use vpmu_profile::recording::{FrameId, Merger, Sample, Source, SourceId, Switches};
 use vpmu_profile::{Layer, State, inert};
 
 use super::cost::Cost;
@@ -37,6 +37,7 @@ pub(super) enum Work {
     Round(Vec<(Key, Catch)>, Vec<(Key, Item)>),
     Foreign(Key, Vec<u8>),
     Close(Key),
+    Switches(Key, Vec<Switches>),
     Note(String),
     /// Answered by dropping it.
     Sync(Sender<()>),
@@ -53,6 +54,8 @@ struct Subject {
 
 pub(super) struct Resolver {
     subjects: HashMap<Key, Subject>,
+    /// These outlive their subjects.
+    sources: HashMap<Key, SourceId>,
     foreign: HashMap<Key, Option<Merger>>,
     scribe: Scribe,
 }
@@ -71,6 +74,7 @@ impl Resolver {
     pub(super) fn new(out: Out, framer: Framer, on_note: Box<dyn FnMut(&str)>) -> Self {
         Self {
             subjects: HashMap::new(),
+            sources: HashMap::new(),
             foreign: HashMap::new(),
             scribe: Scribe {
                 out,
@@ -119,7 +123,13 @@ impl Resolver {
                     coverage: 1.0,
                     cost: Cost::default(),
                 };
+                self.sources.insert(key, subject.source);
                 self.subjects.insert(key, subject);
+            }
+            Work::Switches(key, vcpus) => {
+                for (vcpu, totals) in (0..).zip(vcpus) {
+                    self.scribe.out.switches(self.sources[&key], vcpu, totals);
+                }
             }
             Work::Round(catches, items) => self.round(catches, items),
             Work::Foreign(key, bytes) => self.merge(key, &bytes),

@@ -7,11 +7,18 @@ use std::io::{self, Write};
 use super::paths::{FRAMES, Kind, Labels, PROCESS, Path, VM, split};
 use super::{Out, percent, shorten};
 use crate::catalog::{NO_VM, UNKNOWN};
-use crate::{Profile, State};
+use crate::recording::ExitCost;
+use crate::{Profile, State, inert};
 
 const MOST_FUNCTIONS: usize = 30;
 const MOST_ROWS: usize = 15;
 const WIDEST_CELL: usize = 120;
+/// The columns that are aligned to the right.
+#[rustfmt::skip]
+const NUMERIC: [&str; 14] = [
+    "SHARE", "SAMPLES", "SELF", "TOTAL", "PERIOD", "VCPU", "STOLEN", "PREEMPTED", "MOVED", "TIME",
+    "EXITS", "EACH", "GUEST", "HYPERVISOR",
+];
 
 pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
     let (labels, mut paths) = Labels::with_paths(profile);
@@ -39,7 +46,8 @@ pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
         paths.iter().map(|path| (process(path), path.samples)),
     )?;
     report.functions(&mut paths)?;
-    report.hypervisor(profile, &paths)
+    report.hypervisor(profile, &paths)?;
+    report.switches(profile)
 }
 
 struct Report<'a, 'o> {
@@ -193,6 +201,55 @@ impl Report<'_, '_> {
         )
     }
 
+    fn switches(&mut self, profile: &Profile) -> io::Result<()> {
+        let vm = |source| profile.catalog.vm(source, State::Hypervisor).to_owned();
+        let seconds = |nanoseconds: u64| format!("{:.3}s", nanoseconds as f64 / 1e9);
+        let vcpus = profile.switches.iter().map(|(&(source, vcpu), totals)| {
+            vec![
+                vm(source),
+                vcpu.to_string(),
+                seconds(totals.guest),
+                seconds(totals.hypervisor),
+                seconds(totals.stolen),
+                totals.preemptions.to_string(),
+                totals.migrations.to_string(),
+            ]
+        });
+        let headings = [
+            "VM",
+            "VCPU",
+            "GUEST",
+            "HYPERVISOR",
+            "STOLEN",
+            "PREEMPTED",
+            "MOVED",
+        ];
+        self.table("Where each vCPU's time went", &headings, vcpus, usize::MAX)?;
+
+        let mut sums = BTreeMap::<_, ExitCost>::new();
+        for (&(source, _), totals) in &profile.switches {
+            for (reason, cost) in totals.exits.iter().filter(|(_, cost)| cost.nanoseconds > 0) {
+                let sum = sums.entry((source, reason)).or_default();
+                sum.count = sum.count.saturating_add(cost.count);
+                sum.nanoseconds = sum.nanoseconds.saturating_add(cost.nanoseconds);
+            }
+        }
+        let mut sums = Vec::from_iter(sums);
+        sums.sort_by_key(|(_, cost)| Reverse(cost.nanoseconds));
+        let exits = sums.into_iter().map(|((source, reason), cost)| {
+            let each = cost.nanoseconds as f64 / cost.count.max(1) as f64;
+            vec![
+                seconds(cost.nanoseconds),
+                cost.count.to_string(),
+                format!("{:.1}us", each / 1e3),
+                vm(source),
+                inert(reason),
+            ]
+        });
+        let headings = ["TIME", "EXITS", "EACH", "VM", "EXIT"];
+        self.table("What exits cost", &headings, exits, MOST_ROWS)
+    }
+
     /// A table of the samples summed by key, largest first.
     fn shares<'k, const N: usize>(
         &mut self,
@@ -250,7 +307,7 @@ impl Report<'_, '_> {
         for line in &lines {
             let cells = line.iter().zip(headings).zip(&widths);
             let padded = String::from_iter(cells.map(|((cell, &heading), &width)| match heading {
-                "SHARE" | "SAMPLES" | "SELF" | "TOTAL" | "PERIOD" => format!("  {cell:>width$}"),
+                _ if NUMERIC.contains(&heading) => format!("  {cell:>width$}"),
                 _ => format!("  {cell:width$}"),
             }));
             writeln!(self.out, "{}", padded.trim_end())?;

@@ -135,6 +135,7 @@ impl Defined {
                     && site.exit.is_none_or(is_text)
             }
             Record::Lost(lost) => lost.source < self.sources,
+            Record::Switches(source, ..) => *source < self.sources,
             Record::Note(_) | Record::End => true,
         }
     }

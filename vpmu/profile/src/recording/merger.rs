@@ -60,6 +60,9 @@ impl Merger {
                 into.note(note);
                 notes.push(inert(note));
             }
+            Record::Switches(source, vcpu, totals) => {
+                into.switches(self.sources[source as usize], vcpu, totals)
+            }
             Record::End => {}
         })?;
         Ok(notes)

@@ -5,6 +5,7 @@ mod merger;
 pub(crate) mod wire;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::io;
 
 use serde::{Deserialize, Serialize};
@@ -71,6 +72,34 @@ impl Object {
     pub(crate) fn is_kernel_image(&self) -> bool {
         self.path == "[kernel]"
     }
+}
+
+/// A vCPU's running totals, from the host module's switch records.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Switches {
+    /// Nanoseconds in the guest.
+    pub guest: u64,
+    /// Nanoseconds on a CPU, outside the guest.
+    pub hypervisor: u64,
+    /// Nanoseconds for which it could have run, and waited for a CPU.
+    pub stolen: u64,
+    /// How often it lost its CPU while it could have run on.
+    pub preemptions: u64,
+    /// How often it moved to another CPU.
+    pub migrations: u64,
+    /// Records that found the ring full. The other totals are then short.
+    pub lost: u64,
+    /// By reason.
+    pub exits: BTreeMap<String, ExitCost>,
+}
+
+/// The exits of one reason.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExitCost {
+    /// How many there were.
+    pub count: u64,
+    /// The time on a CPU from each to the next entry.
+    pub nanoseconds: u64,
 }
 
 /// A [`Source`] that a [`Writer`] has written.

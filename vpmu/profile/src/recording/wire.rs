@@ -6,7 +6,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Object, Source};
+use super::{Object, Source, Switches};
 use crate::State;
 
 pub(super) const MAGIC: &[u8; 8] = b"TALLYREC";
@@ -56,6 +56,8 @@ pub(crate) enum Record<'a> {
     Lost(Lost<'a>),
     Note(&'a str),
     End,
+    /// With the source and the vCPU.
+    Switches(u32, u16, Switches),
 }
 
 impl<'a> Record<'a> {
@@ -70,6 +72,7 @@ impl<'a> Record<'a> {
             Self::Lost(_) => 7,
             Self::Note(_) => 8,
             Self::End => 9,
+            Self::Switches(..) => 10,
         }
     }
 
@@ -85,6 +88,8 @@ impl<'a> Record<'a> {
             7 => Self::Lost(postcard::from_bytes(payload)?),
             8 => Self::Note(postcard::from_bytes(payload)?),
             9 => Self::End,
+            10 => postcard::from_bytes(payload)
+                .map(|(source, vcpu, totals)| Self::Switches(source, vcpu, totals))?,
             _ => return Ok(None),
         }))
     }

@@ -6,7 +6,7 @@ use std::hash::Hash;
 use std::io::{self, Write};
 
 use super::wire::{self, DEEPEST_STACK, Frame, LONGEST_TEXT, Lost, Record, Site};
-use super::{FrameId, Object, ObjectId, Sample, Source, SourceId};
+use super::{FrameId, Object, ObjectId, Sample, Source, SourceId, Switches};
 
 /// Appends to a recording. Records wait in memory until [`flush`](Self::flush).
 ///
@@ -103,6 +103,17 @@ impl<W: Write> Writer<W> {
                 why: clip(why),
             }));
         }
+    }
+
+    /// Adds a vCPU's totals, which replace its earlier ones.
+    pub fn switches(&mut self, source: SourceId, vcpu: u16, mut totals: Switches) {
+        // No CPU has more or longer reasons, and so many still fit in a record.
+        let exits = totals.exits.into_iter();
+        totals.exits = exits
+            .filter(|(reason, _)| reason.len() <= 64)
+            .take(512)
+            .collect();
+        self.append(&Record::Switches(source.0, vcpu, totals));
     }
 
     /// Adds a caveat, which every report shows once.

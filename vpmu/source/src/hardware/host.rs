@@ -55,10 +55,14 @@ pub struct HostPmu {
 impl HostPmu {
     /// Checks that this process may count guest events, and learns which.
     pub fn probe() -> Result<Self, Error> {
-        let sources = Path::new(EVENT_SOURCES);
-        let opens = |event| PerfEvent::open(generic(event), Rings::all()).map(drop);
-        opens(Architectural::Cycles).map_err(|error| explain(error, sources))?;
+        let opens = |encoding| PerfEvent::open(encoding, Rings::all()).map(drop);
+        opens(generic(Architectural::Cycles))
+            .map_err(|error| explain(error, Path::new(EVENT_SOURCES)))?;
+        Self::with_events(|encoding| opens(encoding).is_ok()).ok_or(Error::NoPmu)
+    }
 
+    /// `None` if it has none of the events that every PMU has.
+    pub(crate) fn with_events(has: impl Fn(Encoding) -> bool) -> Option<Self> {
         use Architectural::*;
         let vendor = host_vendor();
         let mut events = vec![Cycles, Instructions, Branches, BranchMisses];
@@ -66,11 +70,11 @@ impl HostPmu {
         if vendor == Some(Vendor::Intel) {
             events.extend([BusCycles, CacheReferences, CacheMisses, RefCycles]);
         }
-        events.retain(|&event| opens(event).is_ok());
-        Ok(Self {
+        events.retain(|&event| has(generic(event)));
+        (!events.is_empty()).then(|| Self {
             vendor,
             events,
-            cpus: performance_cores(sources),
+            cpus: performance_cores(Path::new(EVENT_SOURCES)),
         })
     }
 

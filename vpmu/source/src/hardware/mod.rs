@@ -10,6 +10,7 @@ use nix::sys::signal::Signal;
 use vpmu_core::{Event, Health, Meter, Reading, Refusal, Source};
 
 pub use host::{Error, HostPmu, host_vendor};
+pub(crate) use pinned::Encoding;
 use pinned::{PerfEvent, TRUE_BITS};
 
 use crate::timer::thread_time;
@@ -31,11 +32,15 @@ impl Hardware {
     pub fn new(pmu: HostPmu, signal: Signal) -> Self {
         Self { pmu, signal }
     }
+
+    pub(crate) fn encode(&self, event: Event) -> Result<Encoding, Refusal> {
+        self.pmu.encode(event.kind).ok_or(Refusal::Unsupported)
+    }
 }
 
 impl Source for Hardware {
     fn open(&mut self, event: Event) -> Result<Box<dyn Meter>, Refusal> {
-        let encoding = self.pmu.encode(event.kind).ok_or(Refusal::Unsupported)?;
+        let encoding = self.encode(event)?;
         let mut perf = PerfEvent::open(encoding, event.rings).map_err(refusal)?;
         if !perf.is_on_a_counter() {
             return Err(Refusal::Busy);

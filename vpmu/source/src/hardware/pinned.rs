@@ -12,9 +12,9 @@ pub(super) const TRUE_BITS: u32 = 40;
 
 /// An event as `perf_event_attr` names it.
 #[derive(Clone, Copy)]
-pub(super) struct Encoding {
-    pub(super) kind: u32,
-    pub(super) config: u64,
+pub(crate) struct Encoding {
+    pub(crate) kind: u32,
+    pub(crate) config: u64,
 }
 
 pub(super) struct PerfEvent {

@@ -1,0 +1,251 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Saves and restores a vCPU's counters. Its counter N uses slot N of whichever CPU it is on.
+ *
+ * A counter adds up the growth of its slot's count while it is loaded, so a slot is left running
+ * when the vCPU departs, and a vCPU that finds it as it was writes no MSR. The hardware gates the
+ * count at guest entry and exit. Registers are touched only through the PMU's driver, since only
+ * that knows where an event is.
+ */
+
+#include <linux/sched/signal.h>
+
+#include "vpmu_host.h"
+
+/* The hardware takes no shorter period. */
+#define SHORTEST_PERIOD	2
+
+static struct vh_slot *slot_of(unsigned int index)
+{
+	return &(*this_cpu_ptr(&vh_slots))[index];
+}
+
+static bool is_active(struct perf_event *event)
+{
+	return event && event->state == PERF_EVENT_STATE_ACTIVE;
+}
+
+static u64 read_event(struct perf_event *event)
+{
+	event->pmu->read(event);
+	return local64_read(&event->count);
+}
+
+static void set_encoding(struct perf_event *event, struct vh_encoding encoding)
+{
+	event->hw.config = encoding.config;
+	/* Intel's driver gates by these, and AMD's by bits of the config. */
+	event->attr.exclude_host = encoding.state == VPMU_HOST_GUEST;
+	event->attr.exclude_guest = encoding.state == VPMU_HOST_HYPERVISOR;
+}
+
+static struct vh_encoding encoding_of(struct perf_event *event)
+{
+	return (struct vh_encoding){
+		event->hw.config,
+		event->attr.exclude_host ? VPMU_HOST_GUEST : VPMU_HOST_HYPERVISOR,
+	};
+}
+
+/*
+ * Takes the event off its counter and lets the driver place it anew, since not every counter can
+ * count every event. Returns false if the host's own events are in the way.
+ */
+static bool retarget(struct perf_event *event, struct vh_encoding encoding)
+{
+	struct vh_encoding old = encoding_of(event);
+	struct pmu *pmu = event->pmu;
+	bool fits;
+
+	if (old.config == encoding.config && old.state == encoding.state)
+		return true;
+	pmu->pmu_disable(pmu);
+	pmu->del(event, 0);
+	set_encoding(event, encoding);
+	fits = !pmu->add(event, PERF_EF_START);
+	if (!fits) {
+		set_encoding(event, old);
+		WARN_ON_ONCE(pmu->add(event, PERF_EF_START));
+	}
+	pmu->pmu_enable(pmu);
+	return fits;
+}
+
+/* Makes the slot overflow at the counter's alarm, and restarts it if perf has throttled it. */
+static void arm(struct vh_slot *slot, struct vh_counter *counter)
+{
+	struct perf_event *event = slot->event;
+	u64 fires_at = 0;
+	s64 period = VH_NEVER;
+
+	if (counter->alarm && !counter->has_fired)
+		fires_at = counter->origin + clamp_t(s64, counter->alarm - counter->count, 1, VH_NEVER);
+	if (fires_at == slot->fires_at && !(event->hw.state & PERF_HES_STOPPED))
+		return;
+
+	event->pmu->stop(event, PERF_EF_UPDATE);
+	if (fires_at)
+		period = max_t(s64, fires_at - local64_read(&event->count), SHORTEST_PERIOD);
+	local64_set(&event->hw.period_left, period);
+	WRITE_ONCE(slot->fires_at, fires_at);
+	event->pmu->start(event, PERF_EF_RELOAD);
+}
+
+static void miss(struct vh_session *session, unsigned int index)
+{
+	WRITE_ONCE(session->page->counters[index].missed, 1);
+}
+
+static bool load(struct vh_session *session, unsigned int index)
+{
+	struct vh_counter *counter = &session->counters[index];
+	struct vh_slot *slot = slot_of(index);
+	/* Pairs with the pool's store. */
+	struct perf_event *event = smp_load_acquire(&slot->event);
+
+	/* Another session of the same thread may have the slot. */
+	if (slot->user || !is_active(event) || !retarget(event, counter->encoding))
+		return false;
+	counter->revivals = READ_ONCE(slot->revivals);
+	counter->origin = read_event(event);
+	WRITE_ONCE(slot->user, counter);
+	__set_bit(index, &session->loaded);
+	arm(slot, counter);
+	return true;
+}
+
+static void unload(struct vh_session *session, unsigned int index)
+{
+	if (__test_and_clear_bit(index, &session->loaded))
+		WRITE_ONCE(slot_of(index)->user, NULL);
+}
+
+/* Returns whether the counter has just reached its alarm. */
+static bool update(struct vh_session *session, unsigned int index)
+{
+	struct vpmu_host_counter *shown = &session->page->counters[index];
+	struct vh_counter *counter = &session->counters[index];
+	struct vh_slot *slot = slot_of(index);
+	bool has_counter = is_active(slot->event);
+	u64 now = has_counter ? read_event(slot->event) : local64_read(&slot->event->count);
+
+	/* An event of the host's that is older than the reservation can still oust it. */
+	if (unlikely(!has_counter || counter->revivals != READ_ONCE(slot->revivals)))
+		miss(session, index);
+	counter->count += now - counter->origin;
+	counter->origin = now;
+	WRITE_ONCE(shown->count, counter->count);
+	if (!counter->alarm || counter->has_fired || counter->count < counter->alarm)
+		return false;
+
+	counter->has_fired = true;
+	WRITE_ONCE(shown->overflow_ns, xchg(&counter->nmi_ns, 0) ?: vh_now());
+	/* A counter runs in one state only, so this is right however late the NMI came. */
+	WRITE_ONCE(shown->overflow_state, counter->encoding.state);
+	WRITE_ONCE(session->page->overflows, session->page->overflows + 1);
+	return true;
+}
+
+/* KVM takes this for a signal and returns EINTR, but no handler has to run. */
+static void bring_out(struct vh_session *session)
+{
+	set_tsk_thread_flag(session->thread, TIF_NOTIFY_SIGNAL);
+}
+
+void vh_counters_restore(struct vh_session *session)
+{
+	unsigned int index;
+
+	for_each_set_bit(index, &session->running, VPMU_HOST_MAX_COUNTERS) {
+		if (load(session, index))
+			continue;
+		/* A thread may pass through a CPU that is going offline, and miss nothing. */
+		if (session->counters[index].encoding.state == VPMU_HOST_GUEST)
+			session->is_stale = true;
+		else
+			miss(session, index);
+	}
+}
+
+void vh_counters_read(struct vh_session *session)
+{
+	unsigned int index;
+
+	for_each_set_bit(index, &session->loaded, VPMU_HOST_MAX_COUNTERS)
+		update(session, index);
+}
+
+void vh_counters_save(struct vh_session *session)
+{
+	unsigned int index;
+
+	for_each_set_bit(index, &session->loaded, VPMU_HOST_MAX_COUNTERS) {
+		/* Its NMI may be on its way, and will find the slot unused. */
+		if (update(session, index))
+			bring_out(session);
+		unload(session, index);
+	}
+}
+
+void vh_counters_prepare_entry(struct vh_session *session)
+{
+	unsigned int index;
+
+	if (likely(!READ_ONCE(session->is_stale) && !READ_ONCE(session->page->rearm)))
+		return;
+	WRITE_ONCE(session->is_stale, false);
+	WRITE_ONCE(session->page->rearm, 0);
+
+	for_each_set_bit(index, &session->running, VPMU_HOST_MAX_COUNTERS) {
+		u64 alarm = READ_ONCE(session->page->counters[index].alarm);
+		struct vh_counter *counter = &session->counters[index];
+
+		if (alarm != counter->alarm) {
+			counter->alarm = alarm;
+			counter->has_fired = false;
+		}
+		if (!test_bit(index, &session->loaded)) {
+			if (!load(session, index))
+				miss(session, index);
+		} else if (is_active(slot_of(index)->event)) {
+			arm(slot_of(index), counter);
+		}
+	}
+}
+
+/* Starts the counter from zero or, with no @encoding, stops it. */
+int vh_counter_program(struct vh_session *session, u32 index, const struct vh_encoding *encoding)
+{
+	unload(session, index);
+	__clear_bit(index, &session->running);
+	if (!encoding)
+		return 0;
+
+	session->counters[index] = (struct vh_counter){ .session = session, .encoding = *encoding };
+	session->page->counters[index] = (struct vpmu_host_counter){};
+	if (!load(session, index))
+		return -EBUSY;
+	__set_bit(index, &session->running);
+	return 0;
+}
+
+/* In NMI context. Perf has already given the event its endless period again. */
+void vh_overflow(struct perf_event *event, struct perf_sample_data *data, struct pt_regs *regs)
+{
+	struct vh_slot *slot = event->overflow_handler_context;
+	struct vh_counter *counter = READ_ONCE(slot->user);
+	u64 fires_at = xchg(&slot->fires_at, 0);
+
+	/*
+	 * An alarm fires once, and setting the next takes a trip to user space, so there can be no
+	 * storm for perf to throttle. If it stops the event even so, arm() restarts it.
+	 */
+	event->hw.interrupts = 0;
+	if (!counter)
+		return;
+	WRITE_ONCE(counter->session->is_stale, true);
+	if (fires_at) {
+		WRITE_ONCE(counter->nmi_ns, vh_now());
+		bring_out(counter->session);
+	}
+}
