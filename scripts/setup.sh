@@ -9,7 +9,7 @@ scripts=$(dirname "$0")
 rust_version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$scripts/../Cargo.toml")
 cargo_bin=${CARGO_HOME:-$HOME/.cargo}/bin
 
-build_packages="build-essential ca-certificates libcap-ng0"
+build_packages="build-essential ca-certificates libcap-ng0 protobuf-compiler"
 # QEMU for the plain lab, and what it takes to build the one with a PMU.
 lab_packages="qemu-system-x86 ninja-build meson pkg-config libglib2.0-dev libpixman-1-dev
     libfdt-dev dpkg-dev patch flex bison"
@@ -61,6 +61,24 @@ pprof_package() {
     go tool -n pprof >/dev/null 2>&1 || echo golang-go
 }
 
+# Installed, these would start servers. The tests need only their programs.
+unpack_servers() {
+    tools=${CARGO_TARGET_DIR:-$scripts/../target}/tools
+    command -v apt-get >/dev/null || return 0
+    [ -x "$tools/usr/bin/etcd" ] && [ -x "$tools/usr/bin/promtool" ] && return
+
+    say "unpacking etcd-server and prometheus"
+    mkdir -p "$tools"
+    (
+        cd "$tools"
+        apt-get -qq download etcd-server prometheus 2>/dev/null ||
+            { as_root apt-get -qq update && apt-get -qq download etcd-server prometheus; }
+        for package in ./*.deb; do
+            dpkg -x "$package" . && rm "$package"
+        done
+    )
+}
+
 cargo_is_recent() {
     found=$(cargo --version 2>/dev/null | cut -d ' ' -f 2)
     [ -n "$found" ] && printf '%s\n' "$rust_version" "$found" | sort -C -V
@@ -107,7 +125,8 @@ demo)
     install_packages "$(perf_package) $lab_packages"
     ;;
 test)
-    install_packages "$(perf_package) bsdutils busybox-static gdb kmod util-linux $lab_packages"
+    install_packages "$(perf_package) bsdutils busybox-static gdb kmod openssl util-linux $lab_packages"
+    unpack_servers
     ;;
 *)
     die "usage: $0 build|check|demo|test"

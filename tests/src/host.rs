@@ -9,6 +9,7 @@ use std::{env, fs, thread};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use serde_json::Value;
+use tempfile::TempDir;
 
 /// Only a hang takes this long. No test depends on how fast anything is.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -198,5 +199,29 @@ impl Drop for Agent {
     fn drop(&mut self) {
         // Waiting closes its input, which ends it.
         self.0.wait().unwrap();
+    }
+}
+
+/// Copies of tallyvm and the bare-metal kernel, in a place that `nobody` can reach. For labs only.
+pub struct Nobody(TempDir);
+
+impl Nobody {
+    /// Makes the copies.
+    #[expect(clippy::new_without_default, reason = "it runs a command")]
+    pub fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().display();
+        sh(&format!(
+            "cp \"$TALLYVM\" \"$WORKLOADS/bare\" {path} && chmod 755 {path}"
+        ));
+        Self(folder)
+    }
+
+    /// A script that runs `tallyvm` there, as that user.
+    pub fn tallyvm(&self, words: &str) -> String {
+        let path = self.0.path().display();
+        format!(
+            "cd {path}; setpriv --reuid nobody --regid nogroup --clear-groups ./tallyvm {words}"
+        )
     }
 }

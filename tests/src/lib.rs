@@ -6,6 +6,7 @@
 #![allow(clippy::unwrap_used)]
 
 pub mod branches;
+pub mod broker;
 mod guest;
 pub mod host;
 mod kernels;

@@ -107,6 +107,14 @@ impl Test {
     }
 }
 
+/// Tests that each have the host to themselves, named after their functions.
+#[macro_export]
+macro_rules! tests {
+    ($needs:path: $($test:path),+ $(,)?) => {
+        vec![$($crate::Test::new(stringify!($test), $needs, $test)),+]
+    };
+}
+
 fn uses_labs() -> bool {
     env::var_os(FORCE_LAB).is_some() || matches!(kvm(), Kvm::Absent(_))
 }

@@ -128,6 +128,18 @@ static void count_mix(const char *events)
 	report("second", rdpmc(1));
 }
 
+/* Asks for an interrupt at every instruction, and sleeps until it has it. */
+static void storm(void)
+{
+	wrmsr(APIC_LVTPC, PMI_VECTOR);
+	wrmsr(pmu.select, COUNT_INSTRUCTIONS | INTERRUPT);
+	for (;;) {
+		wrmsr(pmu.counter, MINUS(1));
+		__asm__ volatile("sti; hlt; cli");
+		wrmsr(pmu.clear, 1);
+	}
+}
+
 /* For the benchmark: does one thing a hundred times for each dot, while four counters run. */
 static void repeat(const uint32_t *info, const char *dots)
 {
@@ -183,6 +195,8 @@ void kernel_main(uint32_t magic, const uint32_t *info)
 		each_counter(false);
 	while (command(info, "spin"))
 		wrmsr(pmu.select, COUNT_INSTRUCTIONS);
+	if (command(info, "storm"))
+		storm();
 	if (command(info, "repeat"))
 		repeat(info, command(info, "repeat"));
 	if (command(info, "once")) {

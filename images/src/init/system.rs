@@ -48,6 +48,13 @@ pub(super) fn prepare(launch: &Launch) -> Result<(), Error> {
     switch_root()?;
     mount_kernel_folders(plan)?;
     tune(launch)?;
+    for folder in plan
+        .hidden
+        .iter()
+        .filter(|folder| Path::new(folder).is_dir())
+    {
+        mount_new("tmpfs", folder, "mode=755")?;
+    }
     // Mounted after the switch, so that links in a mount point resolve as the command sees them.
     for share in &plan.mounts {
         mount_share(&share.tag, &share.path, share.writable)?;

@@ -17,6 +17,9 @@ pub use build::Error as BuildError;
 pub use qemu::Error as QemuError;
 use qemu::{Machine, Qemu};
 
+/// Where a host's configuration is. A lab is another host, so it does not see this one's.
+pub const HOST_CONFIG_FOLDER: &str = "/etc/tallyvm";
+
 const FLAVOUR_VAR: &str = "TALLYVM_LAB";
 /// Holds the link that puts `tallyvm` on the lab's `PATH`.
 const BIN: &str = "/run/lab/bin";
@@ -209,6 +212,7 @@ impl Lab {
         let mut plan = Plan::new(command, &self.layout);
         plan.user = User::default();
         plan.hostname = "lab".into();
+        plan.hidden.push(HOST_CONFIG_FOLDER.into());
         plan.symlinks.push(Symlink {
             path: Path::new(BIN).join("tallyvm"),
             target: self.tallyvm.clone(),

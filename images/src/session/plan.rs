@@ -25,6 +25,8 @@ pub struct Plan {
     pub umask: u32,
     /// The guest's host name.
     pub hostname: String,
+    /// Folders of the root that are to be empty.
+    pub hidden: Vec<String>,
     /// What to mount on top of the root, in order.
     pub mounts: Vec<Mount>,
     /// Links to make once everything is mounted.
@@ -47,6 +49,7 @@ impl Plan {
             umask: umask().unwrap_or(0o022),
             hostname: "tallyvm".into(),
             mounts: layout.mounts.clone(),
+            hidden: Vec::new(),
             symlinks: Vec::new(),
             sysctls: Vec::new(),
         }

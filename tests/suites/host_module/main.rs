@@ -8,7 +8,7 @@ mod timing;
 
 use std::process::ExitCode;
 
-use tallyvm_tests::{Needs, Place, Test, host, run_suite};
+use tallyvm_tests::{Needs, Place, Test, host, run_suite, tests};
 
 /// The checks in `workloads/host-session.c`.
 const SESSION: [&str; 6] = [
@@ -20,12 +20,6 @@ const SESSION: [&str; 6] = [
     "bounds_locked_memory",
 ];
 
-macro_rules! tests {
-    ($($test:path),+ $(,)?) => {
-        [$(Test::new(stringify!($test), Needs::Lab, $test)),+]
-    };
-}
-
 fn main() -> ExitCode {
     run_suite(Place::EachModularHost, || {
         let session = SESSION.map(|check| {
@@ -34,7 +28,7 @@ fn main() -> ExitCode {
                 assert_eq!(host::sh(&format!("host-session {check}")), "")
             })
         });
-        let others = tests![
+        let others = tests![Needs::Lab:
             sharing::three_vms_share_two_counters,
             sharing::a_reservation_outranks_later_events,
             sharing::kvms_own_vpmu_is_ousted,

@@ -10,6 +10,12 @@ const EVENTS: &str = "instructions:u,branches:u";
 static LOOP_ON_HOST: LazyLock<Vec<u64>> = LazyLock::new(|| host_stat(EVENTS, "loop"));
 static PAIR_ON_HOST: LazyLock<Vec<u64>> = LazyLock::new(|| host_stat(EVENTS, "pair"));
 
+/// With the host's module, a guest leaves the host no counter for this.
+pub(crate) fn count_on_the_host() {
+    LazyLock::force(&LOOP_ON_HOST);
+    LazyLock::force(&PAIR_ON_HOST);
+}
+
 pub(crate) fn kaslr_is_as_asked(guest: &mut Guest) {
     const KASLR_FLAG: u8 = 2;
     let load_flags = guest.sh("od -An -tu1 -j529 -N1 /sys/kernel/boot_params/data");

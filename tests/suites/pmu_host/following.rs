@@ -5,7 +5,7 @@ use std::fs;
 use tallyvm_tests::branches::{self, assert_are_known};
 use tallyvm_tests::perf::{RECORD, stat};
 use tallyvm_tests::profile::Watcher;
-use tallyvm_tests::{Guest, Needs, Test};
+use tallyvm_tests::{Guest, Needs, Test, host};
 
 use crate::{LAST, in_one_guest};
 
@@ -66,7 +66,13 @@ fn traced_code_is_counted(guest: &mut Guest) {
 }
 
 fn traced_code_is_the_guests(guest: &mut Guest) {
-    let mut recorder = Watcher::record(&format!("{} -e instructions -c 2000003", guest.name()));
+    // With the host's module, the guest has all the counters.
+    let event = if host::has_module() {
+        "cpu-clock"
+    } else {
+        "instructions"
+    };
+    let mut recorder = Watcher::record(&format!("{} -e {event} -c 2000003", guest.name()));
     guest.sh(&format!(
         "{RECORD} -S --per-thread -e intel_bts//u tower U 5 traced"
     ));
@@ -130,7 +136,7 @@ fn exact_agrees_with_hardware() {
         let counts = guest.sh(&format!(
             "{same_start} perf stat -x, -e instructions:u,branches:u {GZIP}"
         ));
-        let mut counter = Watcher::start(&format!("stat {} --json -e instructions", guest.name()));
+        let mut counter = Watcher::start(&format!("stat {} --json -e cpu-clock", guest.name()));
         guest.sh(GZIP);
         let cpuids = counter.json()["vms"][0]["vcpus"][0]["exits"]["cpuid"]
             .as_u64()

@@ -158,6 +158,9 @@ fn stock_guests() -> Vec<Test> {
 
 fn main() -> ExitCode {
     run_suite(Place::Kvm(Flavour::Pmu), || {
+        if Flavour::current().is_some() {
+            counting::count_on_the_host();
+        }
         // With the module, the guests here have all the counters. Its own suite has the profiler.
         let profiler = || {
             if host::has_module() {

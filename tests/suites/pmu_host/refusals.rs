@@ -5,10 +5,9 @@ use std::os::unix::fs::PermissionsExt;
 
 use nix::sys::signal::Signal;
 use tallyvm_machine::host::answers_rdpmc;
-use tallyvm_tests::host::{self, Setting, assert_refused};
+use tallyvm_tests::host::{self, Nobody, Setting, assert_refused};
 use tallyvm_tests::profile::{Stacks, Watcher};
 use tallyvm_tests::{Needs, Test, Vm};
-use tempfile::TempDir;
 
 pub(crate) fn tests() -> Vec<Test> {
     vec![
@@ -40,27 +39,6 @@ pub(crate) fn tests() -> Vec<Test> {
             a_dead_file_server_is_an_error,
         ),
     ]
-}
-
-/// Copies of tallyvm and the bare-metal kernel, in a place that `nobody` can reach.
-struct Nobody(TempDir);
-
-impl Nobody {
-    fn new() -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().display();
-        host::sh(&format!(
-            "cp \"$TALLYVM\" \"$WORKLOADS/bare\" {path} && chmod 755 {path}"
-        ));
-        Self(folder)
-    }
-
-    fn tallyvm(&self, words: &str) -> String {
-        let path = self.0.path().display();
-        format!(
-            "cd {path}; setpriv --reuid nobody --regid nogroup --clear-groups ./tallyvm {words}"
-        )
-    }
 }
 
 fn no_permission_on_kvm() {

@@ -1,10 +1,13 @@
 //! The `tallyvm` command. The same executable is also the guest's init and the file server.
 
+mod broker;
 mod doctor;
 mod lab;
 mod logger;
+mod places;
 mod process;
 mod ps;
+mod quota;
 mod record;
 mod report;
 mod run;
@@ -53,6 +56,10 @@ enum Command {
     Report(report::Args),
     /// Print the branches that a guest takes
     Trace(trace::Args),
+    /// Ration this host's performance counters among tenants
+    Broker(broker::Args),
+    /// Show and change tenants' limits, and show what they have used
+    Quota(quota::Args),
     /// Say what this host can do, and how to mend each lack
     Doctor(doctor::Args),
     /// Run a command on an emulated KVM host
@@ -98,6 +105,8 @@ fn main() -> ExitCode {
         Command::Record(args) => record::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Trace(args) => trace::run(&args),
+        Command::Broker(args) => broker::run(args),
+        Command::Quota(args) => quota::run(args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Lab(args) => lab::run(args),
     };

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use nix::unistd::{Uid, User};
 use serde::Serialize;
-use tallyvm_machine::LossReport;
 use tallyvm_machine::control::{self, Name, Request, Response, Status, Vm};
+use tallyvm_machine::{LeaseStatus, LossReport};
 
 use crate::process;
 use crate::text;
@@ -17,8 +17,9 @@ const JSON_VERSION: u32 = 1;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// VMs are asked in parallel, so that the silent ones do not each add their timeout.
 const ASKED_AT_ONCE: usize = 64;
-const HEADINGS: [&str; 10] = [
-    "NAME", "PID", "USER", "STATE", "CPUS", "MEMORY", "UPTIME", "MODEL", "SOURCE", "COUNTS",
+const HEADINGS: [&str; 11] = [
+    "NAME", "PID", "USER", "STATE", "CPUS", "MEMORY", "UPTIME", "MODEL", "SOURCE", "LEASE",
+    "COUNTS",
 ];
 
 #[derive(clap::Args)]
@@ -46,6 +47,7 @@ struct Row {
     counters: Option<u8>,
     estimated: bool,
     losses: Vec<LossReport>,
+    lease: Option<LeaseStatus>,
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
@@ -109,6 +111,7 @@ impl Row {
             host_module: reserved.is_some(),
             reserved: reserved.unwrap_or(0),
             counters: vpmu.map(|vpmu| vpmu.counters),
+            lease: status.and_then(|status| status.lease.clone()),
             estimated: vpmu.is_some_and(|vpmu| vpmu.estimated),
             losses: vpmu.map(|vpmu| vpmu.losses.clone()).unwrap_or_default(),
         }
@@ -149,6 +152,10 @@ impl Row {
                 true => format!("{source}+kmod"),
                 false => source.clone(),
             }),
+            self.lease.as_ref().map(|lease| {
+                let alone = if lease.connected { "" } else { ", no broker" };
+                format!("{}:{}{alone}", lease.tenant, lease.counters)
+            }),
             self.model.as_ref().map(|_| self.counts()),
         ]
         .map(|cell| cell.unwrap_or_else(|| "-".into()))
@@ -179,9 +186,9 @@ mod tests {
             |name: &str, status| Row::new(name.parse().unwrap(), Some(7), "ann".into(), status);
         let table = table(&[row("a", Some(&status)), row("b", None)]);
         let expected = [
-            r"NAME  PID  USER  STATE         CPUS  MEMORY  UPTIME  MODEL      SOURCE    COUNTS",
-            r"a     7    ann   running       2     1G      1m01s   \u{1b}[2J  hardware  estimated; loss: throttled",
-            r"b     7    ann   unresponsive  -     -       -       -          -         -",
+            r"NAME  PID  USER  STATE         CPUS  MEMORY  UPTIME  MODEL      SOURCE    LEASE  COUNTS",
+            r"a     7    ann   running       2     1G      1m01s   \u{1b}[2J  hardware  -      estimated; loss: throttled",
+            r"b     7    ann   unresponsive  -     -       -       -          -         -      -",
         ];
         assert_eq!(table.lines().collect::<Vec<_>>(), expected);
     }

@@ -4,6 +4,9 @@ use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::Arc;
+
+use vpmu_lease::Lease;
 
 use crate::vpmu::VpmuOptions;
 
@@ -32,6 +35,8 @@ pub struct Config {
     pub shares: Vec<Share>,
     /// Without this the guest has no PMU.
     pub vpmu: Option<VpmuOptions>,
+    /// A lease that has taken nothing yet. Without one the built-in limits hold.
+    pub lease: Option<Arc<Lease>>,
 }
 
 /// A virtio-fs device.

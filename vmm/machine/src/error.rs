@@ -49,6 +49,9 @@ pub enum Error {
     /// A machine has one trace at a time.
     #[error("it is being traced already; end that trace first")]
     Traced,
+    /// The tenant's quota forbids a trace.
+    #[error("a trace shows everything, and its tenant's quota has introspect = {0}")]
+    Private(vpmu_lease::Introspect),
     /// A call to the host failed.
     #[error("cannot {action}")]
     #[expect(missing_docs, reason = "the message shows what each field is")]

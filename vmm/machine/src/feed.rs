@@ -13,10 +13,12 @@ use std::thread;
 
 use vm_memory::GuestMemoryMmap;
 use vpmu_guest::feed::{Encoder, Item, Sighting};
-use vpmu_guest::{Inspector, Observer, Snapshot};
+use vpmu_guest::{Findings, Inspector, Observer, Snapshot};
+use vpmu_lease::Introspect;
 
 use crate::devices::lock;
 use crate::error::Result;
+use crate::tenancy::{self, Tenancy};
 use crate::vcpu::orders::{Mailbox, Order};
 
 const QUEUED_PER_VCPU: usize = 64;
@@ -37,10 +39,17 @@ impl Feeds {
         inspector
     }
 
-    pub(crate) fn open(&self, vcpus: &[Mailbox], memory: &GuestMemoryMmap) -> Result<Feed> {
+    pub(crate) fn open(
+        &self,
+        vcpus: &[Mailbox],
+        memory: &GuestMemoryMmap,
+        tenancy: Option<Tenancy>,
+    ) -> Result<Feed> {
         let inspector = self.inspector();
         // Here, rather than on a vCPU at its first sample.
-        inspector.learn(memory, &vcpus[0].ask(Order::ReadState)?);
+        if tenancy::introspect(tenancy.as_ref()) > Introspect::None {
+            inspector.learn(memory, &vcpus[0].ask(Order::ReadState)?);
+        }
 
         let (queue, sightings) = mpsc::sync_channel(QUEUED_PER_VCPU * vcpus.len());
         let attachment = Attachment {
@@ -61,6 +70,7 @@ impl Feeds {
             attachment,
             inspector,
             sightings,
+            tenancy,
         })
     }
 }
@@ -112,6 +122,7 @@ pub struct Feed {
     attachment: Attachment,
     inspector: Arc<Inspector>,
     sightings: Receiver<Sighting>,
+    tenancy: Option<Tenancy>,
 }
 
 impl Feed {
@@ -125,8 +136,21 @@ impl Feed {
             });
 
             let (mut encoder, mut bytes) = (Encoder::default(), Vec::new());
-            let mut findings_sent = false;
+            let (mut findings_sent, mut told_of) = (false, Introspect::Full);
             for sighting in self.sightings {
+                let depth = tenancy::introspect(self.tenancy.as_ref());
+                if depth < told_of {
+                    let hidden = if depth == Introspect::None {
+                        "stacks"
+                    } else {
+                        "processes"
+                    };
+                    let lacks = vec![format!(
+                        "its {hidden} are hidden, since its tenant's quota has introspect = {depth}"
+                    )];
+                    encoder.encode(Item::Findings(Findings { linux: None, lacks }), &mut bytes);
+                    told_of = depth;
+                }
                 if !findings_sent && let Some(findings) = self.inspector.findings() {
                     encoder.encode(Item::Findings(findings.clone()), &mut bytes);
                     findings_sent = true;

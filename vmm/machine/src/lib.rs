@@ -16,6 +16,7 @@ pub mod host;
 mod machine;
 mod memory;
 mod patch;
+mod tenancy;
 mod vcpu;
 mod vpmu;
 
@@ -25,5 +26,6 @@ pub use error::Error;
 pub use feed::Feed;
 pub use follow::{LastBranch, Stretch, Trace};
 pub use machine::{Handle, Machine};
+pub use tenancy::LeaseStatus;
 pub use vcpu::stats::VcpuStats;
 pub use vpmu::{LossReport, Model, OnLoss, SourceKind, VpmuOptions, VpmuStatus};

@@ -13,6 +13,8 @@ use kvm_ioctls::{VcpuFd, VmFd};
 use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::signal::Killable;
 use vpmu_capture::SwitchMeter;
+use vpmu_lease::Introspect;
+use vpmu_lease::protocol::NoticeKind;
 
 use crate::boot::{self, Kernel};
 use crate::config::{Config, Exit, MAX_CPUS, Share};
@@ -27,6 +29,7 @@ use crate::feed::{Feed, Feeds};
 use crate::follow::{LastBranch, Trace, Traces};
 use crate::memory::Memory;
 use crate::patch::Hooks;
+use crate::tenancy::{self, LeaseStatus, Tenancy};
 use crate::vcpu::orders::{self, Inbox, Mailbox, Order};
 use crate::vcpu::stats::VcpuStats;
 use crate::vcpu::{self, Board, kick};
@@ -46,6 +49,7 @@ pub struct Handle {
     feeds: Arc<Feeds>,
     traces: Arc<Traces>,
     hooks: Arc<Hooks>,
+    tenancy: Option<Tenancy>,
     is_linux: bool,
 }
 
@@ -82,14 +86,37 @@ impl Handle {
     /// Stops each vCPU in turn, to attach a profiler's feed to it.
     pub fn feed(&self) -> Result<Feed> {
         let memory = self.memory.upgrade().ok_or(Error::Unresponsive)?;
-        self.feeds.open(&self.vcpus, &memory)
+        self.feeds.open(&self.vcpus, &memory, self.tenancy.clone())
     }
 
     /// Follows every vCPU, or only the user mode of one process, and gives their branches.
     pub fn trace(&self, pid: Option<u32>) -> Result<Trace> {
+        self.may_trace()?;
         let memory = self.memory.upgrade().ok_or(Error::Unresponsive)?;
         let linux = self.is_linux.then(|| self.feeds.inspector());
         self.traces.open(&self.vcpus, memory, linux, pid)
+    }
+
+    /// Whether the tenant's quota lets the host trace the guest. That can change during a trace.
+    pub fn may_trace(&self) -> Result<()> {
+        match tenancy::introspect(self.tenancy.as_ref()) {
+            Introspect::Full => Ok(()),
+            depth => Err(Error::Private(depth)),
+        }
+    }
+
+    /// Puts a look into the guest, or its refusal, in the broker's audit log.
+    pub fn audit(&self, kind: NoticeKind, detail: String) {
+        match (&self.tenancy, kind) {
+            (Some(tenancy), NoticeKind::Denied) => tenancy.refuse_profiler(detail),
+            (Some(tenancy), kind) => tenancy.lease.notice(kind, detail),
+            (None, _) => {}
+        }
+    }
+
+    /// The state of its lease.
+    pub fn lease(&self) -> Option<LeaseStatus> {
+        self.tenancy.as_ref().map(Tenancy::status)
     }
 
     /// Each vCPU's last branches, once a machine has ended during a trace of the host's or its own.
@@ -144,8 +171,11 @@ impl Machine {
         add_chipset(&vm, is_linux)?;
         let mut cpuid = cpuid::supported(&kvm)?;
         let vpmu = (config.vpmu.as_ref())
-            .map(|options| vpmu::Shared::attach(options, is_linux, &vm, &mut cpuid))
-            .transpose()?;
+            .map(|options| {
+                vpmu::Shared::attach(options, config.lease.as_deref(), is_linux, &vm, &mut cpuid)
+            })
+            .transpose()?
+            .flatten();
         // Our own init keeps user mode from using it.
         if vpmu.as_ref().is_some_and(|vpmu| vpmu.misses_rdpmc) && config.session.is_none() {
             log::warn!(
@@ -179,8 +209,12 @@ impl Machine {
             pci: Mutex::new(PciBus::new(devices.virtio, &vm, &memory)?),
         };
 
-        let (mailboxes, inboxes): (_, Vec<_>) = vcpus.iter().map(|_| orders::mailbox()).unzip();
+        let (mailboxes, inboxes): (Vec<_>, Vec<_>) =
+            vcpus.iter().map(|_| orders::mailbox()).unzip();
+        // The lease may kick a vCPU at any time.
+        kick::install_handler()?;
         let handle = Handle {
+            tenancy: config.lease.map(|lease| Tenancy::new(lease, &mailboxes)),
             ending: ending.clone(),
             vpmu: vpmu.clone(),
             vcpus: mailboxes,
@@ -191,6 +225,7 @@ impl Machine {
             is_linux,
         };
         let board = Arc::new(Board {
+            tenancy: handle.tenancy.clone(),
             feeds: handle.feeds.clone(),
             traces: handle.traces.clone(),
             hooks: handle.hooks.clone(),
@@ -222,7 +257,6 @@ impl Machine {
             events.add_subscriber(subscriber);
         }
 
-        kick::install_handler()?;
         // Nothing is sent: the channel closes when the last thread ends.
         let (alive, all_ended) = mpsc::channel::<()>();
         let mut threads = Vec::new();

@@ -46,6 +46,7 @@ impl Counter {
 
 pub(crate) struct Bank {
     counters: Vec<Counter>,
+    pub(crate) running: u8,
     overflows: Overflows,
 }
 
@@ -59,6 +60,7 @@ impl Bank {
         };
         Self {
             counters: layout.counter_ids().map(stopped).collect(),
+            running: 0,
             overflows: Overflows::default(),
         }
     }
@@ -120,9 +122,13 @@ impl Bank {
         mux: &mut Multiplexer,
         program_of: impl Fn(CounterId) -> Option<Program>,
     ) {
+        let mut running = 0;
         for counter in &mut self.counters {
-            counter.program = program_of(counter.id);
+            counter.program =
+                program_of(counter.id).filter(|program| mux.admits(program.event, running));
+            running += u8::from(counter.program.is_some());
         }
+        self.running = running;
         mux.activate(self.events());
         for counter in &mut self.counters {
             if let Some(program) = counter.program {

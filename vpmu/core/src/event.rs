@@ -110,7 +110,52 @@ fn cache_name(config: u32) -> Option<(&'static str, &'static str)> {
     Some((CACHES.get(cache)?, ACCESSES.get(operation)?.get(result)?))
 }
 
+impl Architectural {
+    /// Every one.
+    pub const ALL: [Self; 8] = [
+        Self::Cycles,
+        Self::Instructions,
+        Self::BusCycles,
+        Self::CacheReferences,
+        Self::CacheMisses,
+        Self::Branches,
+        Self::BranchMisses,
+        Self::RefCycles,
+    ];
+}
+
 impl EventKind {
+    /// The events that have names, on this vendor's CPU.
+    pub fn named(vendor: Vendor) -> impl Iterator<Item = Self> {
+        use Architectural::{CacheMisses, CacheReferences};
+        // AMD has no last-level events of its own, and Linux lends it the L2's.
+        let architectural = (Architectural::ALL.into_iter()).filter(move |event| {
+            vendor == Vendor::Intel || ![CacheReferences, CacheMisses].contains(event)
+        });
+        let caches = (0..CACHES.len() as u32).flat_map(|cache| {
+            (0..6).map(move |access| Self::Cache(cache | (access / 2) << 8 | (access % 2) << 16))
+        });
+        (architectural.map(Self::Architectural))
+            .chain(GENERIC.map(|(number, _)| Self::Generic(number)))
+            .chain(caches)
+    }
+
+    /// Reads a name or `rHEX`, as `perf` does. A raw encoding of a named event is that event.
+    pub fn parse(text: &str, vendor: Vendor) -> Option<Self> {
+        let text = text.to_ascii_lowercase();
+        let name = match &*text {
+            "cpu-cycles" => "cycles",
+            "branch-instructions" => "branches",
+            name => name,
+        };
+        if let Some(digits) = name.strip_prefix('r')
+            && let Ok(config) = u64::from_str_radix(digits.trim_start_matches("0x"), 16)
+        {
+            return crate::model::raw_event(vendor, config);
+        }
+        Self::named(vendor).find(|kind| kind.to_string().eq_ignore_ascii_case(name))
+    }
+
     pub(crate) fn generic(number: u64) -> Option<Self> {
         let number = number.try_into().ok()?;
         generic_name(number).map(|_| Self::Generic(number))
@@ -150,6 +195,16 @@ pub struct Event {
 }
 
 impl Event {
+    /// Reads what [`Display`](fmt::Display) writes.
+    pub fn parse(text: &str, vendor: Vendor) -> Option<Self> {
+        let (name, rings) = match text.split_once(':') {
+            Some((name, "u")) => (name, Rings::USER),
+            Some((name, "k")) => (name, Rings::KERNEL),
+            _ => (text, Rings::all()),
+        };
+        EventKind::parse(name, vendor).map(|kind| Self { kind, rings })
+    }
+
     pub(crate) fn is_instructions(self) -> bool {
         self.kind == EventKind::Architectural(Architectural::Instructions)
     }
@@ -168,17 +223,23 @@ impl Event {
     }
 }
 
+impl fmt::Display for EventKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Architectural(event) => write!(f, "{event}"),
+            Self::Generic(number) => f.write_str(generic_name(number).unwrap_or("?")),
+            Self::Cache(config) => {
+                let (cache, access) = cache_name(config).unwrap_or(("?", "?"));
+                write!(f, "{cache}-{access}")
+            }
+            Self::Raw { config, .. } => write!(f, "r{config:x}"),
+        }
+    }
+}
+
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.kind {
-            EventKind::Architectural(event) => write!(f, "{event}")?,
-            EventKind::Generic(number) => f.write_str(generic_name(number).unwrap_or("?"))?,
-            EventKind::Cache(config) => {
-                let (cache, access) = cache_name(config).unwrap_or(("?", "?"));
-                write!(f, "{cache}-{access}")?;
-            }
-            EventKind::Raw { config, .. } => write!(f, "r{config:x}")?,
-        }
+        write!(f, "{}", self.kind)?;
         f.write_str(match self.rings {
             Rings::USER => ":u",
             Rings::KERNEL => ":k",

@@ -1,7 +1,9 @@
 //! Decides when an overflow may interrupt the guest.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use crate::allowance::Gate;
 use crate::loss::{LossKind, Losses};
 
 /// The most overflow interrupts that one vCPU gets, averaged over time.
@@ -34,6 +36,54 @@ pub enum Delivery {
     Masked,
 }
 
+/// A rate of overflow interrupts that several vCPUs share. It is touched only for an interrupt.
+#[derive(Debug)]
+pub struct InterruptPool {
+    epoch: Instant,
+    /// Nanoseconds that each interrupt takes to pay for.
+    interval: AtomicU64,
+    /// Nanoseconds after the epoch by which all interrupts so far are paid for.
+    paid_up: AtomicU64,
+}
+
+impl InterruptPool {
+    const SHUT: u64 = u64::MAX;
+
+    /// A pool with no limit yet.
+    pub fn new(now: Instant) -> Self {
+        Self {
+            epoch: now,
+            interval: AtomicU64::new(0),
+            paid_up: AtomicU64::new(0),
+        }
+    }
+
+    /// Sets the rate, which may be zero or infinite.
+    pub fn set_rate(&self, per_second: f64) {
+        self.interval.store((1e9 / per_second) as u64, Relaxed);
+    }
+
+    /// Takes one interrupt out, or says when to try again.
+    fn draw(&self, now: Instant) -> Result<(), Instant> {
+        let [now_ns, burst] =
+            [now.saturating_duration_since(self.epoch), BURST].map(|time| time.as_nanos() as u64);
+        let interval = self.interval.load(Relaxed);
+        // A debt that was run up at a lower rate is forgiven.
+        let most = (now_ns + burst).saturating_add(interval);
+        let paid_up = self.paid_up.fetch_min(most, Relaxed).min(most);
+        let pay = |paid_up: u64| {
+            (paid_up <= now_ns + burst && interval != Self::SHUT)
+                .then(|| paid_up.max(now_ns).saturating_add(interval))
+        };
+        let wait = Duration::from_nanos(paid_up.saturating_sub(now_ns + burst));
+        match self.paid_up.fetch_update(Relaxed, Relaxed, pay) {
+            Ok(_) => Ok(()),
+            Err(_) if interval == Self::SHUT => Err(now + BURST),
+            Err(_) => Err(now + wait.min(BURST)),
+        }
+    }
+}
+
 pub(crate) enum Verdict {
     Raise,
     /// Until when, if an interrupt is wanted.
@@ -48,6 +98,8 @@ pub(crate) enum Verdict {
 pub(crate) struct Pacer {
     /// What getting an interrupt to the guest is taken to cost, in multiples of its handler.
     delivery: u32,
+    /// What each interrupt costs, at the present cap.
+    interval: Duration,
     in_service_since: Option<Instant>,
     /// The time by which all interrupts so far are paid for.
     paid_up: Option<Instant>,
@@ -68,10 +120,12 @@ impl Pacer {
             ..Self::default()
         }
     }
+
     pub(crate) fn verdict(
         &mut self,
         is_wanted: bool,
         now: Instant,
+        gate: &mut Gate,
         losses: &mut Losses,
     ) -> Verdict {
         let was_capped = std::mem::take(&mut self.is_capped);
@@ -83,21 +137,33 @@ impl Pacer {
         if let Some(until) = service_ends.filter(|&until| until > now) {
             return Verdict::Wait(Some(until));
         }
+        let rate = gate
+            .allowance
+            .interrupts_per_second
+            .min(MAX_INTERRUPTS_PER_SECOND);
+        self.interval = Duration::from_secs(1) / rate.max(1);
         self.charge_for_storm(now);
-        let Some(paid_up) = self.paid_up.filter(|&paid_up| paid_up > now + BURST) else {
-            return Verdict::Raise;
+        let until = match (
+            self.paid_up.filter(|&paid_up| paid_up > now + BURST),
+            &gate.allowance.pool,
+        ) {
+            _ if rate == 0 => None,
+            (Some(paid_up), _) => Some(paid_up - BURST),
+            (None, Some(pool)) if let Err(until) = pool.draw(now) => Some(until),
+            (None, _) => return Verdict::Raise,
         };
         self.is_capped = true;
         if !was_capped {
+            gate.consumption.held_back += 1;
             losses.note(LossKind::RateCapped, None);
         }
-        Verdict::Wait(Some(paid_up - BURST))
+        Verdict::Wait(until)
     }
 
     /// Masked interrupts are charged too: they cost the host as much.
     pub(crate) fn raised(&mut self, now: Instant, delivery: Delivery) {
         let start = self.paid_up.map_or(now, |paid_up| paid_up.max(now));
-        self.paid_up = Some(start + interval());
+        self.paid_up = Some(start + self.interval);
         self.in_service_since = (delivery == Delivery::Delivered).then_some(now);
     }
 
@@ -120,11 +186,7 @@ impl Pacer {
         if let (Some(serviced_at), Some(paid_up)) = (self.serviced_at.take(), &mut self.paid_up)
             && now < serviced_at + handler
         {
-            *paid_up += (handler * STORM_SHARE).saturating_sub(interval());
+            *paid_up += (handler * STORM_SHARE).saturating_sub(self.interval);
         }
     }
-}
-
-fn interval() -> Duration {
-    Duration::from_secs(1) / MAX_INTERRUPTS_PER_SECOND
 }

@@ -75,6 +75,20 @@ impl Layout {
         }
     }
 
+    /// The same with no more counters than `most`, or as few as it can have while it keeps
+    /// `general` general ones.
+    pub fn within(self, most: u8, general: u8) -> Self {
+        let fewest = general
+            .max(*Self::general_range(self.vendor).start())
+            .min(self.general);
+        let fixed = most.saturating_sub(fewest).max(1).min(self.fixed);
+        Self {
+            general: most.saturating_sub(fixed).clamp(fewest, self.general),
+            fixed,
+            ..self
+        }
+    }
+
     /// The same with a branch trace store, if it is Intel's. That takes a [follower](crate::Followed).
     pub fn with_branch_trace(self, format: BranchTrace) -> Self {
         let branch_trace = (self.vendor == Vendor::Intel).then_some(format);

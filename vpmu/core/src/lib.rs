@@ -7,6 +7,7 @@
 //!
 //! [`paravirt`] is the same for a guest that has tallyvm's own driver.
 
+mod allowance;
 mod bank;
 mod cpuid;
 mod estimate;
@@ -22,10 +23,11 @@ mod source;
 mod store;
 mod vpmu;
 
+pub use allowance::{Allowance, Consumption};
 pub use cpuid::{Cpuid, Identity, Leaf};
 pub use event::{Architectural, Event, EventKind, Rings, Vendor};
 pub use follow::{Branch, Followed, Headroom, LinearMemory, Retired};
-pub use interrupt::{Delivery, InterruptSink, MAX_INTERRUPTS_PER_SECOND};
+pub use interrupt::{Delivery, InterruptPool, InterruptSink, MAX_INTERRUPTS_PER_SECOND};
 pub use layout::{BranchTrace, Layout};
 pub use loss::{Loss, LossKind};
 pub use model::Fault;

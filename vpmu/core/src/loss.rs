@@ -30,6 +30,12 @@ pub enum LossKind {
     Followed,
     /// The guest's trace buffer had no place for a branch.
     BranchesDropped,
+    /// The allowance does not include the event.
+    Denied,
+    /// The allowance has no room for another running counter.
+    OverQuota,
+    /// The allowance does not include branch traces.
+    TraceDenied,
 }
 
 /// Losses that the VMM has not collected yet, each kept once so that the list stays short.

@@ -5,6 +5,7 @@
 
 use std::time::{Duration, Instant};
 
+use crate::allowance::{Allowance, Gate};
 use crate::estimate::Estimator;
 use crate::event::{Event, Rings};
 use crate::follow::Retired;
@@ -90,6 +91,7 @@ pub(crate) struct Multiplexer {
     next_turn: Option<Instant>,
     next_sweep: Option<Instant>,
     pub(crate) losses: Losses,
+    pub(crate) gate: Gate,
 }
 
 impl Multiplexer {
@@ -101,7 +103,40 @@ impl Multiplexer {
             next_turn: None,
             next_sweep: None,
             losses: Losses::default(),
+            gate: Gate::default(),
         }
+    }
+
+    /// Whether a counter may run on this event, beside so many `others`.
+    pub(crate) fn admits(&mut self, event: Event, others: u8) -> bool {
+        self.gate.admits(event, others, &mut self.losses)
+    }
+
+    /// Whether it may be counted at all, be there room or not.
+    pub(crate) fn admits_kind(&mut self, event: Event) -> bool {
+        self.gate.allowance.allows(event.kind) || self.admits(event, 0)
+    }
+
+    pub(crate) fn admits_trace(&mut self) -> bool {
+        self.gate.admits_trace(&mut self.losses)
+    }
+
+    /// Call [`Self::read_active`] before, and [`Self::activate`] after.
+    pub(crate) fn set_allowance(&mut self, allowance: Allowance) {
+        let is_over = self.meters() > allowance.meters.into();
+        self.gate.set(allowance);
+        for stream in &mut self.streams {
+            if is_over || matches!(stream.supply, Supply::Waiting | Supply::Starved) {
+                stream.supply = Supply::Unasked;
+            }
+        }
+    }
+
+    fn meters(&self) -> usize {
+        self.streams
+            .iter()
+            .filter(|stream| stream.is_metered())
+            .count()
     }
 
     fn stream(&self, event: Event) -> Option<&Stream> {
@@ -238,7 +273,11 @@ impl Multiplexer {
     /// Opens a meter, evicting idle streams until there is room.
     fn ask(&mut self, event: Event) -> Supply {
         let (supply, loss) = loop {
-            match (self.source.open(event), self.idle_holder()) {
+            let meter = match self.meters() < self.gate.allowance.meters.into() {
+                true => self.source.open(event),
+                false => Err(Refusal::Busy),
+            };
+            match (meter, self.idle_holder()) {
                 (Ok(meter), _) => {
                     return Supply::Metered {
                         meter,

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use crate::allowance::{Allowance, Consumption};
 use crate::bank::Bank;
 use crate::event::Rings;
 use crate::follow::{Branch, Followed, Headroom, LinearMemory, Retired};
@@ -22,6 +23,7 @@ pub struct Vpmu {
     pacer: Pacer,
     /// Whether a write since the last entry left the PMU running, as a handler's last one does.
     restarted: bool,
+    is_tracing: bool,
 }
 
 impl Vpmu {
@@ -34,7 +36,20 @@ impl Vpmu {
             mux: Multiplexer::new(source),
             pacer: Pacer::default(),
             restarted: false,
+            is_tracing: false,
         }
+    }
+
+    /// Holds the guest to these limits from now on.
+    pub fn set_allowance(&mut self, allowance: Allowance) {
+        self.bank.advance(&mut self.mux);
+        self.mux.set_allowance(allowance);
+        self.reprogram();
+    }
+
+    /// What the guest has had, as of the last entry.
+    pub fn consumption(&self) -> Consumption {
+        self.mux.gate.consumption
     }
 
     /// The guest's RDMSR.
@@ -98,6 +113,7 @@ impl Vpmu {
         let retry = self.interrupt(now, sink)?;
         self.mux
             .set_alarms(|event| self.bank.distance_to_interrupt(event));
+        self.mux.gate.charge(self.bank.running.into(), now);
         Ok(retry.into_iter().chain(self.mux.next_tick(now)).min())
     }
 
@@ -109,6 +125,7 @@ impl Vpmu {
     fn reprogram(&mut self) {
         self.bank
             .program(&mut self.mux, |id| self.model.program(id));
+        self.is_tracing = !self.store.rings().is_empty() && self.mux.admits_trace();
     }
 
     /// Returns when to try again, if the interrupt must wait.
@@ -117,10 +134,12 @@ impl Vpmu {
         now: Instant,
         sink: &mut S,
     ) -> Result<Option<Instant>, S::Error> {
-        match self
-            .pacer
-            .verdict(self.bank.wants_interrupt(), now, &mut self.mux.losses)
-        {
+        match self.pacer.verdict(
+            self.bank.wants_interrupt(),
+            now,
+            &mut self.mux.gate,
+            &mut self.mux.losses,
+        ) {
             Verdict::Wait(until) => Ok(until),
             Verdict::Raise => {
                 self.bank.advance(&mut self.mux);
@@ -136,7 +155,11 @@ impl Vpmu {
 
 impl Followed for Vpmu {
     fn traced_rings(&self) -> Rings {
-        self.store.rings()
+        if self.is_tracing {
+            self.store.rings()
+        } else {
+            Rings::empty()
+        }
     }
 
     fn counted_rings(&self) -> Rings {
@@ -155,7 +178,7 @@ impl Followed for Vpmu {
         let instructions = events
             .filter_map(|event| self.bank.distance_to_interrupt(event))
             .min();
-        let is_traced = self.store.rings().contains(ring);
+        let is_traced = self.traced_rings().contains(ring);
         let records = is_traced
             .then(|| self.store.distance_to_interrupt(memory))
             .flatten();
@@ -173,7 +196,7 @@ impl Followed for Vpmu {
     /// A branch between two rings belongs to both. Perf counts on that: it skips the last record
     /// of each piece of a trace, which is then the entry into the kernel.
     fn record(&mut self, branches: &[Branch], from: Rings, to: Rings, memory: &dyn LinearMemory) {
-        if self.store.rings().intersects(from | to) {
+        if self.traced_rings().intersects(from | to) {
             self.store.record(branches, memory);
         }
         if self.store.dropped > 0 {

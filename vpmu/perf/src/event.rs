@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
@@ -43,6 +43,18 @@ pub fn paranoia() -> Option<i32> {
 
 /// An open perf event.
 pub struct Event(pub(crate) File);
+
+impl From<OwnedFd> for Event {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd.into())
+    }
+}
+
+impl From<Event> for OwnedFd {
+    fn from(event: Event) -> Self {
+        event.0.into()
+    }
+}
 
 impl Event {
     /// Opens one, to be closed on exec.

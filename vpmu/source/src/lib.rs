@@ -11,6 +11,6 @@ mod timer;
 
 pub use clock::{Activity, Clock};
 pub use exact::Exact;
-pub use hardware::{Error, Hardware, HostPmu, host_vendor};
+pub use hardware::{Borrowed, Error, Hardware, HostPmu, Order, host_vendor, lend};
 pub use module::{Attachment, HostModule, Reserved, Switch, SwitchKind, SwitchRing};
 pub use timer::WakeTimer;

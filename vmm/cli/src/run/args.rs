@@ -78,6 +78,18 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE")]
     pub(super) summary: Option<PathBuf>,
 
+    /// Whose quota the VM runs under [default: the only tenant that names you]
+    #[arg(long, value_name = "NAME")]
+    pub(super) tenant: Option<String>,
+
+    /// The broker to get its lease from [default: the host's, if it has one or --tenant is given]
+    #[arg(long, value_name = "SOCKET")]
+    pub(super) broker: Option<PathBuf>,
+
+    /// In a lab: listen on --broker, for the tallyvm outside to connect the broker to it
+    #[arg(long, hide = true, requires = "broker")]
+    pub(super) broker_relay: bool,
+
     /// When to run on an emulated KVM host; auto does so where there is no usable KVM
     #[arg(long, value_name = "WHEN", value_enum, default_value_t = When::Auto)]
     pub(super) lab: When,

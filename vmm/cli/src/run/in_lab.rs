@@ -19,13 +19,14 @@ use tallyvm_images::Cache;
 use tallyvm_images::lab::{Config, Flavour, Lab};
 use tallyvm_images::layout::Share;
 use tallyvm_images::session::{self, Outcome, Plan, User, splice};
-use tallyvm_machine::VpmuStatus;
-use tallyvm_machine::control::{self, Answer, Claim, Name, Request, Response};
+
+use tallyvm_machine::control::{self, Answer, Claim, Client, Name, Request, Response};
 
 use super::guest::{Guest, Kind};
 use super::profiling::OwnRecording;
 use super::summary::{Ending, Summary};
-use super::supervisor::{Running, Supervisor};
+use super::supervisor::{Observed, Running, Supervisor};
+use super::tenancy::{Broker, RELAY};
 use crate::record::Destination;
 use crate::units::{GIB, format_size};
 use crate::vms;
@@ -49,6 +50,7 @@ pub(super) fn run(
     supervisor: &Supervisor,
     console_file: Option<File>,
     recording: Option<OwnRecording>,
+    broker: Option<&Broker>,
     claim: &Claim,
     because: &str,
 ) -> anyhow::Result<Summary> {
@@ -71,7 +73,8 @@ pub(super) fn run(
 
     let scratch = claim.scratch_folder()?;
     let lab = Lab::boot(&cache, &lab_config(guest, flavour, &scratch)?)?;
-    let plan = lab_plan(&lab, guest, claim.name())?;
+    let plan = lab_plan(&lab, guest, claim.name(), broker.is_some())?;
+    broker.inspect(|broker| broker.relay_to(lab.handle()));
     supervisor.attach(Proxy {
         lab: lab.handle(),
         socket: control::default_socket_path(claim.name()),
@@ -132,9 +135,12 @@ fn share_in_lab(index: usize) -> PathBuf {
 }
 
 /// Runs the inner tallyvm as the caller, and with the environment that the guest is to have.
-fn lab_plan(lab: &Lab, guest: &Guest, name: &Name) -> anyhow::Result<Plan> {
+fn lab_plan(lab: &Lab, guest: &Guest, name: &Name, has_broker: bool) -> anyhow::Result<Plan> {
     let tallyvm = env::current_exe().context("cannot find the running tallyvm; mount /proc")?;
     let mut command = vec![tallyvm.into(), "run".into()];
+    if has_broker {
+        command.extend(["--broker-relay", "--broker", RELAY].map(Into::into));
+    }
     command.extend(inner_options(guest, name)?);
 
     let mut plan = lab.plan(command);
@@ -170,6 +176,9 @@ fn inner_options(guest: &Guest, name: &Name) -> io::Result<Vec<OsString>> {
     }
     if let Some(vpmu) = &args.vpmu {
         option("vpmu", (&vpmu.text).into());
+    }
+    if let Some(tenant) = &args.tenant {
+        option("tenant", tenant.into());
     }
     if let Some(user) = &args.user {
         option("user", (&user.text).into());
@@ -255,14 +264,18 @@ impl Proxy {
 }
 
 impl Running for Proxy {
-    fn observe(&self) -> (bool, Option<VpmuStatus>) {
+    fn observe(&self) -> Observed {
         match self.ask(&Request::Status) {
-            Some(Response::Status(status)) => (status.started, status.vpmu),
-            _ => (false, None),
+            Some(Response::Status(status)) => Observed {
+                started: status.started,
+                vpmu: status.vpmu,
+                lease: status.lease,
+            },
+            _ => Observed::default(),
         }
     }
 
-    fn profile(&self, request: Request) -> anyhow::Result<Answer> {
+    fn profile(&self, request: Request, _: Client) -> anyhow::Result<Answer> {
         if matches!(request, Request::Vcpus | Request::Feed) {
             return Ok(Response::Elsewhere.into());
         }

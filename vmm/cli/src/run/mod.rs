@@ -6,6 +6,7 @@
 //! | `on_kvm`, `in_lab` | run it here, or hand it to another tallyvm in a lab |
 //! | `supervisor` | answers signals and the control socket meanwhile |
 //! | `profiling` | answers the profiler, and records for `--record` |
+//! | `tenancy` | finds its broker, and gets its lease |
 //! | `summary` | says how it ended |
 
 mod args;
@@ -16,6 +17,7 @@ mod on_kvm;
 mod profiling;
 mod summary;
 mod supervisor;
+mod tenancy;
 
 use std::fs::{File, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
@@ -34,6 +36,7 @@ use guest::Guest;
 use profiling::OwnRecording;
 use summary::{Ending, Reason};
 use supervisor::Supervisor;
+use tenancy::Broker;
 
 /// Where the VM runs.
 enum Place {
@@ -50,6 +53,11 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let guest = Guest::check(args)?;
     let place = choose_place(args)?;
     let claim = Claim::new(args.name.clone())?;
+    let broker = Broker::find(args)?;
+    let lease = (broker
+        .as_ref()
+        .map(|broker| broker.join(args, claim.name())))
+    .transpose()?;
     let summary_file = create(args.summary.as_deref(), "summary")?;
     let console_file = create(args.console.as_deref(), "console")?;
 
@@ -59,17 +67,24 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let supervisor = Supervisor::start(args, claim.name().clone(), emulated, summary_file)?;
     let control = control::Server::start(claim, supervisor.clone())?;
 
+    let end_lease = || lease.iter().for_each(|lease| lease.end());
     let result = match place {
-        Place::Here => on_kvm::run(&guest, &supervisor, console_file, recording),
-        Place::Lab { because } => in_lab::run(
-            &guest,
-            &supervisor,
-            console_file,
-            recording,
-            control.claim(),
-            &because,
-        ),
+        Place::Here => on_kvm::run(&guest, &supervisor, console_file, recording, lease.clone()),
+        Place::Lab { because } => {
+            // The tallyvm inside gets its own.
+            end_lease();
+            in_lab::run(
+                &guest,
+                &supervisor,
+                console_file,
+                recording,
+                broker.as_ref(),
+                control.claim(),
+                &because,
+            )
+        }
     };
+    end_lease();
     let summary = result.unwrap_or_else(|error| {
         log::error!("{error:#}");
         supervisor.summarise(Ending::failure(Reason::Error))

@@ -5,20 +5,22 @@ use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 use std::{iter, thread};
 
 use tallyvm_images::session::{self, Outcome, Plan, Session};
-use tallyvm_machine::control::{Answer, Request};
-use tallyvm_machine::{Config, Exit, Handle, LastBranch, Machine, OnLoss, Share, VpmuStatus};
+use tallyvm_machine::control::{Answer, Client, Request};
+use tallyvm_machine::{Config, Exit, Handle, LastBranch, Machine, OnLoss, Share};
 use tallyvm_share::{Export, Server};
+use vpmu_lease::Lease;
 
 use super::console::{Console, Outlets, Tail};
 use super::guest::{Guest, Kind};
 use super::profiling::{OwnRecording, Profiled, Recording};
 use super::summary::{Ending, Reason, Summary};
-use super::supervisor::{Running, Supervisor};
+use super::supervisor::{Observed, Running, Supervisor};
 use crate::terminal::{self, Keyboard};
 use crate::{logger, trace};
 
@@ -43,6 +45,7 @@ pub(super) fn run(
     supervisor: &Supervisor,
     console_file: Option<File>,
     recording: Option<OwnRecording>,
+    lease: Option<Arc<Lease>>,
 ) -> anyhow::Result<Summary> {
     let args = guest.args;
     let files = guest.boot_files(supervisor.is_emulated())?;
@@ -60,6 +63,7 @@ pub(super) fn run(
         session: None,
         shares,
         vpmu: args.vpmu().cloned(),
+        lease,
     };
     log::debug!(
         "booting {} with: {}",
@@ -218,6 +222,7 @@ impl Run<'_> {
         let profiled = Profiled {
             name: self.supervisor.name().clone(),
             machine: machine.handle(),
+            counters: Default::default(),
             folders,
             kernel,
             is_bare_metal: matches!(self.guest.kind, Kind::BareMetal),
@@ -315,12 +320,12 @@ struct WithSession {
 }
 
 impl Running for WithSession {
-    fn observe(&self) -> (bool, Option<VpmuStatus>) {
-        (true, self.vm.machine.vpmu())
+    fn observe(&self) -> Observed {
+        self.vm.observe()
     }
 
-    fn profile(&self, request: Request) -> anyhow::Result<Answer> {
-        self.vm.answer(request)
+    fn profile(&self, request: Request, client: Client) -> anyhow::Result<Answer> {
+        self.vm.answer(request, client)
     }
 
     fn stop(&self) {
@@ -334,12 +339,12 @@ struct OnConsole {
 }
 
 impl Running for OnConsole {
-    fn observe(&self) -> (bool, Option<VpmuStatus>) {
-        (true, self.vm.machine.vpmu())
+    fn observe(&self) -> Observed {
+        self.vm.observe()
     }
 
-    fn profile(&self, request: Request) -> anyhow::Result<Answer> {
-        self.vm.answer(request)
+    fn profile(&self, request: Request, client: Client) -> anyhow::Result<Answer> {
+        self.vm.answer(request, client)
     }
 
     fn stop(&self) {

@@ -1,20 +1,22 @@
 //! A VM's side of the profiler: answers its requests, and records itself for `--record`.
 
+use std::collections::VecDeque;
 use std::fs::File;
-
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, bail};
 
 use tallyvm_images::session::splice;
 use tallyvm_machine::Handle;
-use tallyvm_machine::control::{Answer, Name, Request, Response, Sampling};
+use tallyvm_machine::control::{Answer, Client, Name, Request, Response, Sampling};
 use vpmu_capture::{Error, Namer, Totals};
+use vpmu_lease::protocol::NoticeKind;
 
 use super::Args;
+use super::supervisor::Observed;
 use crate::process::has_hung_up;
 use crate::record::{self, Destination};
 use crate::{stat, switches, trace};
@@ -26,10 +28,44 @@ pub(super) struct Profiled {
     pub(super) folders: Vec<String>,
     pub(super) kernel: String,
     pub(super) is_bare_metal: bool,
+    /// The latest clients to have counted it. Each asks again and again.
+    pub(super) counters: Mutex<VecDeque<Client>>,
 }
 
 impl Profiled {
-    pub(super) fn answer(&self, request: Request) -> anyhow::Result<Answer> {
+    pub(super) fn observe(&self) -> Observed {
+        Observed {
+            started: true,
+            vpmu: self.machine.vpmu(),
+            lease: self.machine.lease(),
+        }
+    }
+
+    pub(super) fn answer(&self, request: Request, client: Client) -> anyhow::Result<Answer> {
+        const REMEMBERED: usize = 16;
+        let by = format!("by user {}, process {}", client.uid, client.pid);
+        let audit = |kind, what: &str| self.machine.audit(kind, format!("{what} {by}"));
+        match request {
+            Request::Feed => audit(NoticeKind::Profiled, "sampled"),
+            Request::Trace { .. } if self.machine.may_trace().is_ok() => {
+                audit(NoticeKind::Traced, "traced")
+            }
+            Request::Trace { .. } => audit(NoticeKind::Denied, "introspect forbids a trace"),
+            Request::Vcpus => {
+                let mut counters = self.counters.lock().unwrap_or_else(PoisonError::into_inner);
+                if !counters.contains(&client) {
+                    counters.truncate(REMEMBERED);
+                    counters.push_front(client);
+                    audit(NoticeKind::Profiled, "counted");
+                }
+            }
+            // These come with one of those.
+            _ => {}
+        }
+        self.serve(request)
+    }
+
+    fn serve(&self, request: Request) -> anyhow::Result<Answer> {
         let relay =
             |ours| Answer::with_sequel(Response::Done, move |client| splice(&client, &ours));
         Ok(match request {

@@ -9,23 +9,31 @@ use std::{process, thread};
 use anyhow::Context;
 use signal_hook::iterator::Signals;
 use tallyvm_images::session::Outcome;
-use tallyvm_machine::VpmuStatus;
-use tallyvm_machine::control::{Answer, Name, Request, Response, Service, Status};
+use tallyvm_machine::control::{Answer, Client, Name, Request, Response, Service, Status};
+use tallyvm_machine::{LeaseStatus, VpmuStatus};
 
 use super::Args;
 use super::summary::{Ending, Summary};
 use crate::process::fatal_signals;
 
+/// The part of a VM's status that changes.
+#[derive(Default)]
+pub(super) struct Observed {
+    /// Whether the guest has begun to boot.
+    pub(super) started: bool,
+    pub(super) vpmu: Option<VpmuStatus>,
+    pub(super) lease: Option<LeaseStatus>,
+}
+
 /// A VM that has been created, wherever it is.
 pub(super) trait Running: Send + Sync {
-    /// Whether the guest has begun to boot, and the state of its PMU.
-    fn observe(&self) -> (bool, Option<VpmuStatus>);
+    fn observe(&self) -> Observed;
 
     /// Ends it, on behalf of `tallyvm stop`.
     fn stop(&self);
 
     /// Answers a profiler's request.
-    fn profile(&self, request: Request) -> anyhow::Result<Answer>;
+    fn profile(&self, request: Request, client: Client) -> anyhow::Result<Answer>;
 
     /// tallyvm has caught a signal. A session catches its own, to pass them to the command.
     fn signal(&self, _number: i32) {}
@@ -83,7 +91,7 @@ impl Supervisor {
     }
 
     pub(super) fn summarise(&self, exit: Ending) -> Summary {
-        let (_, vpmu) = self.observe();
+        let vpmu = self.observe().vpmu;
         Summary::new(self.name.to_string(), self.emulated, vpmu.as_ref(), exit)
     }
 
@@ -98,9 +106,9 @@ impl Supervisor {
             .context("cannot write the summary")
     }
 
-    fn observe(&self) -> (bool, Option<VpmuStatus>) {
+    fn observe(&self) -> Observed {
         let vm = lock(&self.vm).clone();
-        vm.map_or((false, None), |vm| vm.observe())
+        vm.map(|vm| vm.observe()).unwrap_or_default()
     }
 
     /// Until there is a VM the main thread may be deep in a download, and there is nothing to
@@ -121,10 +129,14 @@ impl Supervisor {
 }
 
 impl Service for Supervisor {
-    fn handle(&self, request: Request) -> Answer {
+    fn handle(&self, request: Request, client: Client) -> Answer {
         match request {
             Request::Status => {
-                let (started, vpmu) = self.observe();
+                let Observed {
+                    started,
+                    vpmu,
+                    lease,
+                } = self.observe();
                 Response::Status(Status {
                     cpus: self.cpus,
                     memory: self.memory,
@@ -132,6 +144,7 @@ impl Service for Supervisor {
                     started,
                     emulated: self.emulated,
                     vpmu,
+                    lease,
                 })
                 .into()
             }
@@ -147,7 +160,7 @@ impl Service for Supervisor {
                     }
                     .into()
                 };
-                vm.and_then(|vm| vm.profile(request))
+                vm.and_then(|vm| vm.profile(request, client))
                     .unwrap_or_else(refusal)
             }
         }

@@ -44,6 +44,7 @@ pub(crate) fn serve(
         ends: Instant::now().checked_add(duration),
         places: HashMap::new(),
         mappings: None,
+        machine: machine.clone(),
         trace,
         namer,
     };
@@ -54,6 +55,7 @@ pub(crate) fn serve(
 }
 
 struct Printer {
+    machine: Handle,
     trace: Trace,
     namer: Namer,
     left: u64,
@@ -69,6 +71,7 @@ impl Printer {
         let mut out = BufWriter::new(client);
         while self.left > 0 {
             self.mind_the_time();
+            self.machine.may_trace().map_err(io::Error::other)?;
             if has_hung_up(client) {
                 self.trace.stop();
             }

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Error;
-use crate::{VcpuStats, VpmuStatus};
+use crate::{LeaseStatus, VcpuStats, VpmuStatus};
 
 pub(super) const VERSION: u32 = 1;
 pub(super) const MAX_BODY: usize = 256 << 10;
@@ -116,6 +116,9 @@ pub struct Status {
     pub emulated: bool,
     /// Absent if the guest has no PMU, or has not started.
     pub vpmu: Option<VpmuStatus>,
+    /// Absent if it runs under the built-in limits, or has not started.
+    #[serde(default)]
+    pub lease: Option<LeaseStatus>,
 }
 
 /// Sends a request over a fresh connection and waits for the response, for `patience` in all.

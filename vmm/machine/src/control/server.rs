@@ -23,7 +23,16 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// Whatever stands behind a control socket.
 pub trait Service: Send + Sync {
     /// Answers a request from the VM's owner or from root. Calls may overlap.
-    fn handle(&self, request: Request) -> Answer;
+    fn handle(&self, request: Request, client: Client) -> Answer;
+}
+
+/// Who asks, by the kernel's word.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Client {
+    /// The user.
+    pub uid: u32,
+    /// The process.
+    pub pid: i32,
 }
 
 type Sequel = Box<dyn FnOnce(UnixStream)>;
@@ -102,24 +111,27 @@ fn accept_clients(listener: &UnixListener, service: &Arc<dyn Service>) {
             }
         };
         clients.retain(|client| !client.is_finished());
-        if clients.len() == MAX_CLIENTS || !is_owner_or_root(&stream) {
+        let Some(client) = owner_or_root(&stream).filter(|_| clients.len() < MAX_CLIENTS) else {
             continue;
-        }
+        };
         let (service, sequels) = (Arc::clone(service), Arc::clone(&sequels));
-        clients.extend(thread::Builder::new().spawn(move || answer(stream, &*service, &sequels)));
+        clients.extend(
+            thread::Builder::new().spawn(move || answer(stream, client, &*service, &sequels)),
+        );
     }
 }
 
 /// The folder's mode keeps others out already; this holds even if the socket is moved out of it.
-fn is_owner_or_root(stream: &UnixStream) -> bool {
-    getsockopt(stream, PeerCredentials)
-        .is_ok_and(|peer| peer.uid() == 0 || peer.uid() == geteuid().as_raw())
+fn owner_or_root(stream: &UnixStream) -> Option<Client> {
+    let peer = getsockopt(stream, PeerCredentials).ok()?;
+    let (uid, pid) = (peer.uid(), peer.pid());
+    (uid == 0 || uid == geteuid().as_raw()).then_some(Client { uid, pid })
 }
 
-fn answer(stream: UnixStream, service: &dyn Service, sequels: &AtomicUsize) {
+fn answer(stream: UnixStream, client: Client, service: &dyn Service, sequels: &AtomicUsize) {
     let refuse = |reason: String| Answer::from(Response::Refused { reason });
     let mut answer = match receive(&mut Timed::new(&stream, PATIENCE)) {
-        Ok(request) => service.handle(request),
+        Ok(request) => service.handle(request, client),
         Err(Error::Io(_) | Error::Timeout) => return,
         Err(_) => {
             refuse("the VM does not know this request; use the tallyvm that started it".into())

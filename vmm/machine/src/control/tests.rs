@@ -22,7 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(4);
 struct Obliging;
 
 impl Service for Obliging {
-    fn handle(&self, _: Request) -> Answer {
+    fn handle(&self, _: Request, _: Client) -> Answer {
         Response::Done.into()
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use kvm_ioctls::VcpuFd;
 use vpmu_guest::{Observer, Snapshot};
+use vpmu_lease::Introspect;
 use vpmu_source::{HostModule, SwitchRing};
 
 use super::cpu::Cpu;
@@ -13,6 +14,7 @@ use super::{Board, kick};
 use crate::error::{Context, Result};
 use crate::feed::Outlet;
 use crate::follow::Follower;
+use crate::tenancy;
 
 /// How soon a paused vCPU notices that its machine has ended.
 const WHILE_PAUSED: Duration = Duration::from_millis(50);
@@ -48,8 +50,7 @@ impl Attendant {
             let snapshot = match &mut self.observer {
                 Some(observer) => Some(Snapshot {
                     was_followed,
-                    ..observer
-                        .snapshot(&board.memory, &Cpu::read(vcpu, &board.memory)?.state(vcpu)?)
+                    ..look(observer, vcpu, board)?
                 }),
                 None => None,
             };
@@ -107,4 +108,27 @@ impl Attendant {
             }
         }
     }
+}
+
+/// As much of a snapshot as the tenant's quota lets the host have.
+fn look(observer: &mut Observer, vcpu: &VcpuFd, board: &Board) -> Result<Snapshot> {
+    let state = Cpu::read(vcpu, &board.memory)?.state(vcpu)?;
+    let nothing = Snapshot {
+        in_kernel: state.in_kernel,
+        ..Snapshot::default()
+    };
+    Ok(match tenancy::introspect(board.tenancy.as_ref()) {
+        Introspect::Full => observer.snapshot(&board.memory, &state),
+        Introspect::Kernel if state.in_kernel => {
+            let Snapshot { kernel, stack, .. } = observer.snapshot(&board.memory, &state);
+            // Linux's is the stack of the process that made the call.
+            let stack = stack.filter(|_| !board.is_linux);
+            Snapshot {
+                kernel,
+                stack,
+                ..nothing
+            }
+        }
+        Introspect::Kernel | Introspect::None => nothing,
+    })
 }

@@ -20,6 +20,7 @@ use crate::feed::Feeds;
 use crate::follow::{Follower, Next, Traces};
 use crate::memory::Memory;
 use crate::patch::Hooks;
+use crate::tenancy::Tenancy;
 use crate::vpmu::{self, VcpuPmu};
 use attendant::Attendant;
 use kick::Kickable;
@@ -104,6 +105,7 @@ pub(crate) struct Board {
     pub(crate) memory: Memory,
     pub(crate) bus: Bus,
     pub(crate) vpmu: Option<Arc<vpmu::Shared>>,
+    pub(crate) tenancy: Option<Tenancy>,
     pub(crate) ending: Arc<Ending>,
 }
 
@@ -111,7 +113,7 @@ pub(crate) struct Board {
 pub(crate) fn run(id: u16, vcpu: VcpuFd, inbox: Inbox, board: &Board) -> Result<Option<Exit>> {
     let mut vcpu = Kickable::new(vcpu)?;
     let mut pmu = match &board.vpmu {
-        Some(shared) => Some(VcpuPmu::new(&vcpu, shared, board)?),
+        Some(shared) => Some(VcpuPmu::new(id, &vcpu, shared, board)?),
         None => None,
     };
     let mut attendant = Attendant::new(inbox);

@@ -60,10 +60,15 @@ impl Mailbox {
     /// A vCPU that has ended drops the order.
     pub(crate) fn send(&self, order: Order) {
         if self.orders.send(order).is_ok() {
-            match self.thread.load(Ordering::SeqCst) {
-                0 => {}
-                thread => kick::kick(Pid::from_raw(thread)),
-            }
+            self.kick();
+        }
+    }
+
+    /// Brings the vCPU out of the guest.
+    pub(crate) fn kick(&self) {
+        match self.thread.load(Ordering::SeqCst) {
+            0 => {}
+            thread => kick::kick(Pid::from_raw(thread)),
         }
     }
 

@@ -8,16 +8,18 @@ use kvm_bindings::KVM_MP_STATE_RUNNABLE;
 use kvm_ioctls::{ReadMsrExit, VcpuFd, WriteMsrExit};
 
 use vpmu_core::paravirt::Paravirt;
-use vpmu_core::{Fault, Followed, Loss, Rings, Vpmu};
-use vpmu_source::{Activity, Attachment, Clock, WakeTimer};
+use vpmu_core::{Allowance, Consumption, Fault, Followed, Loss, LossKind, Rings, Vpmu};
+use vpmu_lease::protocol::NoticeKind;
+use vpmu_source::{Activity, Attachment, Borrowed, Clock, WakeTimer};
 
 use super::lvtpc::Lvtpc;
 use super::paravirt::{Nmi, Ram};
-use super::supply::Opened;
+use super::supply::{Opened, likely_events};
 use super::trap::Trap;
 use super::{OnLoss, Shape, Shared, SourceKind};
 use crate::config::Exit;
 use crate::error::{Context, Result};
+use crate::tenancy::VcpuLease;
 use crate::vcpu::cpu::Cpu;
 use crate::vcpu::kick::KICK;
 use crate::vcpu::{Board, Cause, MISC_ENABLE_NO_BTS, MSR_MISC_ENABLE, get_msr, set_msr};
@@ -46,6 +48,13 @@ impl Pmu<'_> {
         }
     }
 
+    fn consumption(&self) -> Consumption {
+        match self {
+            Self::Registers(vpmu, _) => vpmu.consumption(),
+            Self::Paravirt(paravirt) => paravirt.consumption(),
+        }
+    }
+
     fn poll(&mut self) {
         match self {
             Self::Registers(vpmu, _) => vpmu.poll(),
@@ -59,6 +68,8 @@ pub(crate) struct VcpuPmu<'a> {
     shared: &'a Shared,
     board: &'a Board,
     timer: WakeTimer,
+    lease: Option<VcpuLease<'a>>,
+    borrowed: Option<Borrowed>,
     clock: Option<Clock>,
     /// With how many of its overflows have been seen to.
     module: Option<(Rc<Attachment>, u64)>,
@@ -71,12 +82,18 @@ pub(crate) struct VcpuPmu<'a> {
 
 impl<'a> VcpuPmu<'a> {
     /// Must be called on the vCPU's own thread.
-    pub(crate) fn new(vcpu: &VcpuFd, shared: &'a Shared, board: &'a Board) -> Result<Self> {
+    pub(crate) fn new(
+        id: u16,
+        vcpu: &VcpuFd,
+        shared: &'a Shared,
+        board: &'a Board,
+    ) -> Result<Self> {
         let Opened {
             source,
             clock,
             module,
-        } = shared.supply.open(vcpu)?;
+            borrowed,
+        } = shared.supply.open(vcpu, board.tenancy.as_ref())?;
         let memory = &*board.memory;
         let pmu = match shared.shape {
             Shape::Registers {
@@ -111,6 +128,8 @@ impl<'a> VcpuPmu<'a> {
             timed: false,
             raised: 0,
             was_credited: false,
+            lease: (board.tenancy.as_ref()).map(|tenancy| VcpuLease::new(tenancy, id)),
+            borrowed,
             module: module.map(|module| (module, 0)),
             clock,
             shared,
@@ -121,9 +140,20 @@ impl<'a> VcpuPmu<'a> {
     /// Returns the machine's exit, if a loss ends it.
     pub(crate) fn before_entry(&mut self, vcpu: &VcpuFd) -> Result<Option<Exit>> {
         let now = Instant::now();
+        if let Some(allowance) = self.lease.as_mut().and_then(|lease| lease.news(now)) {
+            self.allow(allowance, now);
+        }
         let (vm, mut raised) = (&*self.board.vm, 0);
         let delivered = &mut raised;
-        let record = |loss: Loss| self.shared.ledger.record(loss);
+        let record = |loss: Loss| {
+            let ledger = &self.shared.ledger;
+            ledger.record(loss);
+            if let (Some(vcpu), LossKind::Denied | LossKind::OverQuota | LossKind::TraceDenied) =
+                (&self.lease, loss.kind)
+            {
+                vcpu.lease.notice(NoticeKind::Denied, ledger.message(loss));
+            }
+        };
         let (deadline, losses) = match &mut self.pmu {
             Pmu::Registers(vpmu, _) => (
                 vpmu.before_entry(
@@ -154,7 +184,11 @@ impl<'a> VcpuPmu<'a> {
                 total.fetch_add(more, Ordering::Relaxed);
             }
         }
-        if let Some(deadline) = deadline {
+        let lease_is_due = self.lease.as_ref().and_then(|lease| {
+            lease.account_for(self.pmu.consumption(), raised);
+            lease.due
+        });
+        if let Some(deadline) = deadline.into_iter().chain(lease_is_due).min() {
             self.timer
                 .wake_by(deadline, now)
                 .to("set the vPMU's timer")?;
@@ -166,6 +200,20 @@ impl<'a> VcpuPmu<'a> {
             clock.entering_guest().to("set the clock source's timer")?;
         }
         Ok(None)
+    }
+
+    #[cold]
+    fn allow(&mut self, mut allowance: Allowance, now: Instant) {
+        if self.shared.supply.kind() != SourceKind::Hardware {
+            allowance.meters = u8::MAX;
+        }
+        if let Some(borrowed) = &self.borrowed {
+            borrowed.order(&likely_events(&allowance));
+        }
+        match &mut self.pmu {
+            Pmu::Registers(vpmu, _) => vpmu.set_allowance(allowance),
+            Pmu::Paravirt(paravirt) => paravirt.set_allowance(allowance, now),
+        }
     }
 
     pub(crate) fn left_guest(&mut self) {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use vpmu_core::{EventKind, Loss, LossKind, MAX_INTERRUPTS_PER_SECOND};
 
 use super::SourceKind;
+use super::supply::Supply;
 use crate::devices::lock;
 
 /// A guest can ask for countless events. Past this many entries they are no longer named.
@@ -37,8 +38,8 @@ pub struct VpmuStatus {
 /// One kind of loss, to one event.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LossReport {
-    /// `unsupported`, `multiplexed`, `starved`, `stolen`, `throttled`, `rate-capped`, `followed` or
-    /// `branches-dropped`.
+    /// `unsupported`, `multiplexed`, `starved`, `stolen`, `throttled`, `rate-capped`, `followed`,
+    /// `branches-dropped`, `denied`, `over-quota` or `trace-denied`.
     pub kind: String,
     /// The event as `perf` spells it.
     pub event: Option<String>,
@@ -51,16 +52,19 @@ pub struct LossReport {
 pub(super) struct Ledger {
     source: SourceKind,
     reserved: Option<u8>,
+    is_borrowed: bool,
+    has_quota: bool,
     entries: Mutex<Vec<(Loss, u64)>>,
 }
 
 impl Ledger {
-    pub(super) fn new(source: SourceKind, reserved: Option<u8>) -> Self {
-        let entries = Mutex::default();
+    pub(super) fn new(supply: &Supply, has_quota: bool) -> Self {
         Self {
-            source,
-            reserved,
-            entries,
+            source: supply.kind(),
+            reserved: supply.reserved(),
+            is_borrowed: matches!(supply, Supply::Borrowed { .. }),
+            entries: Mutex::default(),
+            has_quota,
         }
     }
 
@@ -96,7 +100,7 @@ impl Ledger {
         lock(&self.entries).iter().map(report).collect()
     }
 
-    fn message(&self, loss: Loss) -> String {
+    pub(super) fn message(&self, loss: Loss) -> String {
         const UNPIN: &str = "end the host's pinned perf events, or turn off kernel.nmi_watchdog";
         let event = loss
             .event
@@ -110,6 +114,23 @@ impl Ledger {
                 "{event} reads zero: the exact source has instructions and branches only; \
                  other events need source=hardware, on a host with a PMU"
             ),
+            (LossKind::Denied, _) => format!(
+                "{event} is not counted: it is not among the tenant's `events`; \
+                 `tallyvm quota list` shows those"
+            ),
+            (LossKind::OverQuota, _) => format!(
+                "{event} is not counted: the VM's quota has no counter left for it; \
+                 `tallyvm ps` shows how many it has"
+            ),
+            (LossKind::TraceDenied, _) => {
+                "the guest's branch trace is empty: the tenant's quota has bts = false".into()
+            }
+            (LossKind::Starved, _) if self.is_borrowed => format!(
+                "{event} is not being counted: the host has no free counter, or the broker has yet \
+                 to lend the event; try again, or {UNPIN}"
+            ),
+            (LossKind::RateCapped, _) if self.has_quota => "samples are late or lost: the guest reached \
+                its tenant's samples_per_second, its share of the host's, or the built-in cap; sample less often".into(),
             (LossKind::Followed, _) => format!(
                 "{event} is short: tallyvm runs traced code itself, and counts only its \
                  instructions and branches; count while nothing is traced"
@@ -160,6 +181,9 @@ fn name(kind: LossKind) -> &'static str {
         LossKind::Throttled => "throttled",
         LossKind::RateCapped => "rate-capped",
         LossKind::Followed => "followed",
+        LossKind::Denied => "denied",
+        LossKind::OverQuota => "over-quota",
+        LossKind::TraceDenied => "trace-denied",
         LossKind::BranchesDropped => "branches-dropped",
     }
 }
@@ -172,7 +196,7 @@ mod tests {
 
     #[test]
     fn a_guest_cannot_grow_the_ledger() {
-        let ledger = Ledger::new(SourceKind::Hardware, None);
+        let ledger = Ledger::new(&Supply::Exact { has_module: false }, false);
         for config in 0..1000 {
             let kind = EventKind::Raw {
                 vendor: Vendor::Amd,

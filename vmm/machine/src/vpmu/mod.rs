@@ -1,6 +1,7 @@
 //! Wires the virtual PMU to KVM: chooses its model and source, and sets its traps.
 
 mod driver;
+mod fit;
 mod ledger;
 mod lenient;
 mod lvtpc;
@@ -15,8 +16,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use kvm_bindings::{KVM_CAP_HALT_POLL, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER};
 use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
-use vpmu_core::paravirt::{DOORBELL, MAX_COUNTERS};
+use vpmu_core::paravirt::DOORBELL;
 use vpmu_core::{BranchTrace, Cpuid, Identity, Layout, Vendor};
+use vpmu_lease::Lease;
 use vpmu_source::host_vendor;
 
 pub(crate) use driver::VcpuPmu;
@@ -27,6 +29,7 @@ pub use options::{Model, OnLoss, SourceKind, VpmuOptions};
 use crate::error::{Context, Result};
 use crate::machine::enable_cap;
 
+use fit::{Counters, Fit};
 use ledger::Ledger;
 use supply::Supply;
 
@@ -48,6 +51,8 @@ pub enum Error {
          host's module, take model=paravirt, or upgrade the host to Linux 6.9"
     )]
     LenientKvm,
+    #[error("{0}")]
+    Quota(String),
 }
 
 /// The model, as it has been fitted to the host.
@@ -77,13 +82,14 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    /// Prepares `vm` and `cpuid` for vCPUs with this vPMU.
+    /// Prepares `vm` and `cpuid` for vCPUs with this vPMU. `None` if the quota has none for them.
     pub(crate) fn attach(
         options: &VpmuOptions,
+        lease: Option<&Lease>,
         is_linux: bool,
         vm: &VmFd,
         cpuid: &mut Cpuid,
-    ) -> Result<Arc<Self>> {
+    ) -> Result<Option<Arc<Self>>> {
         let model = options
             .implied_model()
             .or(host_vendor().map(Model::Registers))
@@ -94,36 +100,31 @@ impl Shared {
         if vm.check_extension_raw(kvm_bindings::KVM_CAP_DISABLE_QUIRKS2.into()) == 0 {
             return Err(Error::OldKvm.into());
         }
-        let fixed = match model {
-            Model::Registers(vendor) => Layout::new(vendor, 0, |_| true).fixed(),
-            Model::Paravirt => 0,
+        let Some(Fit {
+            supply,
+            counters,
+            can_trace,
+        }) = Fit::new(options, model, lease)?
+        else {
+            return Ok(None);
         };
-        let wanted = options.counters.map_or(u8::MAX, |general| general + fixed);
-        let supply = Supply::choose(options.source, wanted)?;
-        let can_trace = options.bts != Some(false);
-        let shape = match model {
-            Model::Registers(vendor) => {
-                let mut layout = choose_layout(vendor, options.counters, &supply);
-                if can_trace {
-                    layout = layout.with_branch_trace(if is_linux {
-                        BranchTrace::Wide
-                    } else {
-                        BranchTrace::ByMode
-                    });
-                }
+        let shape = match counters {
+            Counters::Registers(layout) => {
+                let layout = match (can_trace, is_linux) {
+                    (true, true) => layout.with_branch_trace(BranchTrace::Wide),
+                    (true, false) => layout.with_branch_trace(BranchTrace::ByMode),
+                    (false, _) => layout,
+                };
                 Shape::registers(layout, options.cpu, is_linux, vm, cpuid)?
             }
-            Model::Paravirt => {
-                let free = || supply.general_counters(0);
-                Shape::paravirt(options.counters.unwrap_or_else(free), can_trace, vm, cpuid)?
-            }
+            Counters::Paravirt(counters) => Shape::paravirt(counters, can_trace, vm, cpuid)?,
         };
         if matches!(supply, Supply::Clock { has_module: false }) {
             // Polling would make halted time look like run time.
             enable_cap(vm, KVM_CAP_HALT_POLL, 0).to("turn halt polling off")?;
         }
-        Ok(Arc::new(Self {
-            ledger: Ledger::new(supply.kind(), supply.reserved()),
+        Ok(Some(Arc::new(Self {
+            ledger: Ledger::new(&supply, lease.is_some()),
             misses_rdpmc: matches!(shape, Shape::Registers { .. })
                 && supply.reserved().is_none()
                 && is_lenient()?,
@@ -133,7 +134,7 @@ impl Shared {
             interrupts: AtomicU64::new(0),
             shape,
             supply,
-        }))
+        })))
     }
 
     pub(crate) fn status(&self) -> VpmuStatus {
@@ -192,7 +193,6 @@ impl Shape {
     }
 
     fn paravirt(counters: u8, can_trace: bool, vm: &VmFd, cpuid: &mut Cpuid) -> Result<Self> {
-        let counters = counters.clamp(1, MAX_COUNTERS);
         cpuid.advertise_paravirt(counters, can_trace);
         filter_msrs(
             vm,
@@ -206,13 +206,6 @@ impl Shape {
             can_trace,
         })
     }
-}
-
-/// By default the guest gets as many counters as can run at once. Its own perf then does
-/// any multiplexing, and shows it beside each count.
-fn choose_layout(vendor: Vendor, asked: Option<u8>, supply: &Supply) -> Layout {
-    let with = |general| Layout::new(vendor, general, |kind| supply.can_count(kind));
-    with(asked.unwrap_or_else(|| supply.general_counters(with(0).fixed())))
 }
 
 /// Makes these accesses to these registers exit to us.

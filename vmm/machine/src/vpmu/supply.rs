@@ -1,17 +1,22 @@
 //! Chooses where a VM's counts come from, and opens that source for each vCPU.
 
 use std::rc::Rc;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use kvm_ioctls::VcpuFd;
 use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
-use vpmu_core::{EventKind, Source, Vendor};
-use vpmu_source::{Attachment, Clock, Exact, Hardware, HostModule, HostPmu, Reserved, host_vendor};
+use vpmu_core::{Allowance, EventKind, Refusal, Source, Vendor};
+use vpmu_lease::{Events, Lease, Tier};
+use vpmu_source::{
+    Attachment, Borrowed, Clock, Exact, Hardware, HostModule, HostPmu, Reserved, host_vendor,
+};
 
 use super::{Error, SourceKind};
 use crate::devices::lock;
 use crate::error::{Context, Result};
+use crate::tenancy::{self, Tenancy};
 use crate::vcpu::kick::KICK;
 
 /// For a source that has no counters to run short of.
@@ -19,6 +24,11 @@ const SOFTWARE_COUNTERS: u8 = 6;
 
 pub(super) enum Supply {
     Perf(HostPmu),
+    /// Perf events that the broker opens, of which so many were free.
+    Borrowed {
+        pmu: HostPmu,
+        free: u8,
+    },
     Reserved {
         pmu: HostPmu,
         counters: u8,
@@ -38,11 +48,16 @@ pub(super) struct Opened {
     pub(super) source: Box<dyn Source>,
     pub(super) clock: Option<Clock>,
     pub(super) module: Option<Rc<Attachment>>,
+    pub(super) borrowed: Option<Borrowed>,
 }
 
 impl Supply {
     /// The module is asked for `wanted` counters.
-    pub(super) fn choose(asked: Option<SourceKind>, wanted: u8) -> Result<Self, Error> {
+    pub(super) fn choose(
+        asked: Option<SourceKind>,
+        wanted: u8,
+        lease: Option<&Lease>,
+    ) -> Result<Self, Error> {
         let module = HostModule::open()
             .inspect_err(|error| log::debug!("doing without {}: {error}", HostModule::PATH))
             .ok();
@@ -76,6 +91,11 @@ impl Supply {
                 }
                 Ok(Self::Perf(pmu))
             }
+            Err(vpmu_source::Error::Paranoid(_) | vpmu_source::Error::Refused(_))
+                if let Some(borrowed) = lease.and_then(Self::borrow_from) =>
+            {
+                Ok(borrowed)
+            }
             Err(why) if asked.is_some() => Err(Error::NoHardware(why)),
             Err(why) => {
                 log::warn!(
@@ -86,9 +106,15 @@ impl Supply {
         }
     }
 
+    fn borrow_from(lease: &Lease) -> Option<Self> {
+        let probe = lease.probe(tenancy::vendor());
+        let (events, free) = probe.inspect_err(|error| log::debug!("{error}")).ok()?;
+        HostPmu::described(&events).map(|pmu| Self::Borrowed { pmu, free })
+    }
+
     pub(super) fn kind(&self) -> SourceKind {
         match self {
-            Self::Perf(_) | Self::Reserved { .. } => SourceKind::Hardware,
+            Self::Perf(_) | Self::Borrowed { .. } | Self::Reserved { .. } => SourceKind::Hardware,
             Self::Clock { .. } => SourceKind::Clock,
             Self::Exact { .. } => SourceKind::Exact,
         }
@@ -99,13 +125,15 @@ impl Supply {
         match *self {
             Self::Reserved { counters, .. } => Some(counters),
             Self::Clock { has_module } | Self::Exact { has_module } => has_module.then_some(0),
-            Self::Perf(_) => None,
+            Self::Perf(_) | Self::Borrowed { .. } => None,
         }
     }
 
     pub(super) fn can_count(&self, kind: EventKind) -> bool {
         match self {
-            Self::Perf(pmu) | Self::Reserved { pmu, .. } => pmu.can_count(kind),
+            Self::Perf(pmu) | Self::Borrowed { pmu, .. } | Self::Reserved { pmu, .. } => {
+                pmu.can_count(kind)
+            }
             Self::Clock { .. } => Clock::can_count(kind),
             Self::Exact { .. } => Exact::can_count(kind),
         }
@@ -113,28 +141,40 @@ impl Supply {
 
     /// How many general counters can run at once, beside so many fixed ones.
     pub(super) fn general_counters(&self, fixed: u8) -> u8 {
+        // The guest's fixed counters take general ones of a host that has none.
+        let lent = if host_vendor() == Some(Vendor::Intel) {
+            0
+        } else {
+            fixed
+        };
         match self {
-            Self::Perf(pmu) if host_vendor() == Some(Vendor::Intel) => pmu.free_counters(),
-            // The guest's fixed counters take general ones of the host's.
-            Self::Perf(pmu) => pmu.free_counters().saturating_sub(fixed),
+            Self::Perf(pmu) => pmu.free_counters().saturating_sub(lent),
+            Self::Borrowed { free, .. } => free.saturating_sub(lent),
             Self::Reserved { counters, .. } => counters.saturating_sub(fixed),
             Self::Clock { .. } | Self::Exact { .. } => SOFTWARE_COUNTERS,
         }
     }
 
     /// Must be called on the vCPU's own thread.
-    pub(super) fn open(&self, vcpu: &VcpuFd) -> Result<Opened> {
+    pub(super) fn open(&self, vcpu: &VcpuFd, tenancy: Option<&Tenancy>) -> Result<Opened> {
         let attach = || {
             let attachment = HostModule::open().and_then(HostModule::attach);
             (attachment.map(Rc::new)).to(
                 "attach a vCPU to the host's module; if locked memory is short, raise `ulimit -l`",
             )
         };
-        let (mut clock, mut module) = (None, None);
+        if let Self::Perf(pmu) | Self::Borrowed { pmu, .. } = self {
+            (pmu.cpus().map_or(Ok(()), keep_to)).to("pin a vCPU to the performance cores")?;
+        }
+        let (mut clock, mut module, mut borrowed) = (None, None, None);
         let source: Box<dyn Source> = match self {
-            Self::Perf(pmu) => {
-                (pmu.cpus().map_or(Ok(()), keep_to)).to("pin a vCPU to the performance cores")?;
-                Box::new(Hardware::new(pmu.clone(), KICK))
+            Self::Perf(pmu) => Box::new(Hardware::new(pmu.clone(), KICK)),
+            Self::Borrowed { pmu, .. } => {
+                let lease = tenancy
+                    .ok_or(Error::Quota("there is no broker".into()))?
+                    .lease
+                    .clone();
+                Box::new(borrowed.insert(borrow(pmu, lease)?).clone())
             }
             Self::Reserved {
                 pmu,
@@ -165,8 +205,44 @@ impl Supply {
             source,
             clock,
             module,
+            borrowed,
         })
     }
+}
+
+/// The stock is there when this returns, so that the guest's first count is whole.
+fn borrow(pmu: &HostPmu, lease: Arc<Lease>) -> Result<Borrowed> {
+    // Each event is a descriptor.
+    let raise = |(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most);
+    getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(raise)
+        .to("raise the limit on open files")?;
+    let allowance = lease.terms().allowance(tenancy::vendor());
+    let thread = nix::unistd::gettid().as_raw();
+    let source = Borrowed::new(pmu.clone(), KICK, move |order| {
+        lease.open(thread, order.event, |outcome| {
+            order.fill(outcome.map_err(|error| match error {
+                vpmu_lease::Error::Refused(_) => Refusal::Unsupported,
+                _ => Refusal::Busy,
+            }))
+        })
+    });
+    source.order(&likely_events(&allowance));
+    source.wait();
+    Ok(source)
+}
+
+/// What is worth borrowing ahead.
+pub(super) fn likely_events(allowance: &Allowance) -> Vec<EventKind> {
+    if let Some(allowed) = &allowance.events {
+        return allowed.to_vec();
+    }
+    let standard = Events::Tier(Tier::Standard)
+        .resolve(tenancy::vendor())
+        .unwrap_or_default();
+    let named =
+        EventKind::named(tenancy::vendor()).filter(|kind| !matches!(kind, EventKind::Cache(_)));
+    named.chain(standard.iter().copied()).collect()
 }
 
 fn keep_to(cpus: &[usize]) -> nix::Result<()> {

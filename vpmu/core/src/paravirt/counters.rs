@@ -10,7 +10,8 @@ use crate::mux::Multiplexer;
 
 #[derive(Clone, Copy)]
 pub(super) struct Program {
-    /// `None` if it cannot be counted, so that all its time is missed.
+    pub(super) wanted: Option<Event>,
+    /// `None` if it cannot or may not be counted, so that all its time is missed.
     pub(super) event: Option<Event>,
     /// The count at which it interrupts, or 0.
     pub(super) period: u64,
@@ -23,6 +24,8 @@ pub(super) struct Counters {
     programs: [Option<Program>; MAX_COUNTERS as usize],
     readings: [Reading; MAX_COUNTERS as usize],
     len: usize,
+    /// How many have an event.
+    pub(super) admitted: u8,
     advanced_at: Option<Instant>,
     /// From an interrupt until the guest has handled it, so that a handler cannot cause the next.
     pub(super) are_paused: bool,
@@ -34,6 +37,7 @@ impl Counters {
             programs: Default::default(),
             readings: Default::default(),
             len: len.clamp(1, MAX_COUNTERS).into(),
+            admitted: 0,
             advanced_at: None,
             are_paused: false,
         }
@@ -56,6 +60,17 @@ impl Counters {
     pub(super) fn stop(&mut self, counters: u32) {
         for (index, program) in self.programs.iter_mut().enumerate() {
             program.take_if(|_| counters >> index & 1 != 0);
+        }
+    }
+
+    /// Gives each started counter its event, as far as the allowance goes.
+    pub(super) fn ration(&mut self, mux: &mut Multiplexer) {
+        self.admitted = 0;
+        for program in self.programs[..self.len].iter_mut().flatten() {
+            program.event = program
+                .wanted
+                .filter(|&event| mux.admits(event, self.admitted));
+            self.admitted += u8::from(program.event.is_some());
         }
     }
 

@@ -11,6 +11,7 @@ use std::time::Instant;
 
 use zerocopy::IntoBytes;
 
+use crate::allowance::{Allowance, Consumption};
 use crate::event::{Event, Rings, Vendor};
 use crate::follow::{Branch, Followed, Headroom, LinearMemory, Retired};
 use crate::interrupt::{InterruptSink, Pacer, Verdict};
@@ -74,6 +75,30 @@ impl<R: GuestRam> Paravirt<R> {
         Self { trace, ..self }
     }
 
+    /// Holds the guest to these limits from now on.
+    pub fn set_allowance(&mut self, allowance: Allowance, now: Instant) {
+        self.counters.advance(&mut self.mux, now);
+        self.mux.set_allowance(allowance);
+        self.reprogram();
+    }
+
+    /// What the guest has had, as of the last entry.
+    pub fn consumption(&self) -> Consumption {
+        self.mux.gate.consumption
+    }
+
+    fn reprogram(&mut self) {
+        self.counters.ration(&mut self.mux);
+        self.mux.activate(self.counters.events());
+        if self
+            .trace
+            .as_ref()
+            .is_some_and(|trace| !trace.rings.is_empty())
+        {
+            self.mux.admits_trace();
+        }
+    }
+
     /// The guest's write to [`DOORBELL`].
     pub fn ring(&mut self, value: u64, now: Instant) -> Result<(), Fault> {
         let Doorbell {
@@ -97,7 +122,7 @@ impl<R: GuestRam> Paravirt<R> {
                 &mut self.mux,
             )
         });
-        self.mux.activate(self.counters.events());
+        self.reprogram();
         if resumes {
             self.counters.are_paused = false;
             self.pacer.serviced(now);
@@ -139,9 +164,12 @@ impl<R: GuestRam> Paravirt<R> {
         let verdict = match is_full && !self.counters.are_paused {
             // Held back, this one would cost records; and it costs the host no interrupt of its own.
             true => Verdict::Raise,
-            false => self
-                .pacer
-                .verdict(self.counters.wants_interrupt(), now, &mut self.mux.losses),
+            false => self.pacer.verdict(
+                self.counters.wants_interrupt(),
+                now,
+                &mut self.mux.gate,
+                &mut self.mux.losses,
+            ),
         };
         let retry = match verdict {
             Verdict::Wait(until) => until,
@@ -162,6 +190,7 @@ impl<R: GuestRam> Paravirt<R> {
         };
         let counting = self.counters.counting(&self.mux);
         (self.mux).set_alarms(|event| self.counters.distance_to_interrupt(counting, event));
+        self.mux.gate.charge(self.counters.admitted.into(), now);
         Ok(retry.into_iter().chain(self.mux.next_tick(now)).min())
     }
 
@@ -184,7 +213,8 @@ impl<R: GuestRam> Paravirt<R> {
 
 impl<R: GuestRam> Followed for Paravirt<R> {
     fn traced_rings(&self) -> Rings {
-        let trace = self.trace.as_ref().filter(|_| !self.counters.are_paused);
+        let is_on = !self.counters.are_paused && self.mux.gate.allowance.branch_trace;
+        let trace = self.trace.as_ref().filter(|_| is_on);
         trace.map_or(Rings::empty(), |trace| trace.rings)
     }
 
@@ -243,7 +273,8 @@ fn obey(
     let absent = !counters.mask();
     match command {
         Command::Probe(event) => {
-            let is_countable = mux.can_count(event.decode(vendor)?);
+            let event = event.decode(vendor)?;
+            let is_countable = mux.admits_kind(event) && mux.can_count(event);
             is_countable.then_some(()).ok_or(Refusal::Unsupported)
         }
         Command::Start(start) => {
@@ -253,7 +284,8 @@ fn obey(
                 return Err(Refusal::Invalid);
             }
             let program = Program {
-                event: event.ok(),
+                wanted: event.ok(),
+                event: None,
                 period: start.period,
                 peers: start.peers,
             };

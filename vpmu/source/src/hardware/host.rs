@@ -61,6 +61,16 @@ impl HostPmu {
         Self::with_events(|encoding| opens(encoding).is_ok()).ok_or(Error::NoPmu)
     }
 
+    /// The PMU that has these [events](Self::events), as another process has found them.
+    pub fn described(events: &[EventKind]) -> Option<Self> {
+        Self::with_events(|wanted| events.iter().any(|&kind| encoding(kind) == wanted))
+    }
+
+    /// Its architectural events.
+    pub fn events(&self) -> &[Architectural] {
+        &self.events
+    }
+
     /// `None` if it has none of the events that every PMU has.
     pub(crate) fn with_events(has: impl Fn(Encoding) -> bool) -> Option<Self> {
         use Architectural::*;
@@ -99,24 +109,23 @@ impl HostPmu {
     }
 
     pub(super) fn encode(&self, kind: EventKind) -> Option<Encoding> {
-        match kind {
-            EventKind::Architectural(event) => self.events.contains(&event).then(|| generic(event)),
-            EventKind::Generic(number) => Some(Encoding {
-                kind: perf::PERF_TYPE_HARDWARE,
-                config: number.into(),
-            }),
-            EventKind::Cache(config) => Some(Encoding {
-                kind: perf::PERF_TYPE_HW_CACHE,
-                config: config.into(),
-            }),
-            EventKind::Raw { vendor, config } => {
-                (self.vendor == Some(vendor)).then_some(Encoding {
-                    kind: perf::PERF_TYPE_RAW,
-                    config,
-                })
-            }
-        }
+        let is_ours = match kind {
+            EventKind::Architectural(event) => self.events.contains(&event),
+            EventKind::Raw { vendor, .. } => self.vendor == Some(vendor),
+            EventKind::Generic(_) | EventKind::Cache(_) => true,
+        };
+        is_ours.then(|| encoding(kind))
     }
+}
+
+pub(super) fn encoding(kind: EventKind) -> Encoding {
+    let (kind, config) = match kind {
+        EventKind::Architectural(event) => return generic(event),
+        EventKind::Generic(number) => (perf::PERF_TYPE_HARDWARE, number.into()),
+        EventKind::Cache(config) => (perf::PERF_TYPE_HW_CACHE, config.into()),
+        EventKind::Raw { config, .. } => (perf::PERF_TYPE_RAW, config),
+    };
+    Encoding { kind, config }
 }
 
 /// Perf's generic event, which the host's driver turns into its own vendor's encoding.

@@ -1,5 +1,6 @@
 //! The host's own counters, as perf events on the vCPU's thread that count in guest mode only.
 
+mod borrowed;
 mod host;
 mod pinned;
 
@@ -9,6 +10,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use vpmu_core::{Event, Health, Meter, Reading, Refusal, Source};
 
+pub use borrowed::{Borrowed, Order, lend};
 pub use host::{Error, HostPmu, host_vendor};
 pub(crate) use pinned::Encoding;
 use pinned::{PerfEvent, TRUE_BITS};
@@ -46,11 +48,7 @@ impl Source for Hardware {
             return Err(Refusal::Busy);
         }
         perf.watch(self.signal).map_err(refusal)?;
-        Ok(Box::new(HardwareMeter {
-            perf,
-            count: 0,
-            alarm_failed: false,
-        }))
+        Ok(Box::new(HardwareMeter::new(perf)))
     }
 
     fn run_time(&mut self) -> Duration {
@@ -70,6 +68,16 @@ struct HardwareMeter {
     perf: PerfEvent,
     count: u64,
     alarm_failed: bool,
+}
+
+impl HardwareMeter {
+    fn new(perf: PerfEvent) -> Self {
+        Self {
+            perf,
+            count: 0,
+            alarm_failed: false,
+        }
+    }
 }
 
 impl Meter for HardwareMeter {

@@ -1,8 +1,10 @@
 //! A pinned, guest-only perf event on the calling thread.
 
 use std::io;
+use std::os::fd::OwnedFd;
 
 use nix::sys::signal::Signal;
+use nix::unistd::Pid;
 use vpmu_core::{NO_ALARM, Rings};
 use vpmu_perf::{Event, Ring, Scope, abi};
 
@@ -11,7 +13,7 @@ use vpmu_perf::{Event, Ring, Scope, abi};
 pub(super) const TRUE_BITS: u32 = 40;
 
 /// An event as `perf_event_attr` names it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Encoding {
     pub(crate) kind: u32,
     pub(crate) config: u64,
@@ -22,18 +24,51 @@ pub(super) struct PerfEvent {
     ring: Option<Ring>,
 }
 
+fn attributes(encoding: Encoding, rings: Rings) -> abi::perf_event_attr {
+    let mut attr = vpmu_perf::attributes(encoding.kind, encoding.config);
+    // Only a sampling event can be given a period later.
+    attr.__bindgen_anon_1.sample_period = NO_ALARM;
+    // Pinned, it either counts all the time or says that it has stopped.
+    attr.set_pinned(1);
+    attr.set_exclude_host(1);
+    attr.set_exclude_user((!rings.contains(Rings::USER)).into());
+    attr.set_exclude_kernel((!rings.contains(Rings::KERNEL)).into());
+    attr
+}
+
+impl From<OwnedFd> for PerfEvent {
+    fn from(fd: OwnedFd) -> Self {
+        Self {
+            event: fd.into(),
+            ring: None,
+        }
+    }
+}
+
 impl PerfEvent {
     pub(super) fn open(encoding: Encoding, rings: Rings) -> io::Result<Self> {
-        let mut attr = vpmu_perf::attributes(encoding.kind, encoding.config);
-        // Only a sampling event can be given a period later.
-        attr.__bindgen_anon_1.sample_period = NO_ALARM;
-        // Pinned, it either counts all the time or says that it has stopped.
-        attr.set_pinned(1);
-        attr.set_exclude_host(1);
-        attr.set_exclude_user((!rings.contains(Rings::USER)).into());
-        attr.set_exclude_kernel((!rings.contains(Rings::KERNEL)).into());
-        let event = Event::open(attr, Scope::Caller)?;
+        let event = Event::open(attributes(encoding, rings), Scope::Caller)?;
         Ok(Self { event, ring: None })
+    }
+
+    pub(super) fn open_stopped(
+        encoding: Encoding,
+        rings: Rings,
+        thread: Pid,
+    ) -> io::Result<OwnedFd> {
+        let mut attr = attributes(encoding, rings);
+        attr.set_disabled(1);
+        Event::open(attr, Scope::Thread(thread)).map(Into::into)
+    }
+
+    pub(super) fn set_enabled(&self, enabled: bool) -> io::Result<()> {
+        self.event.set_enabled(enabled)
+    }
+
+    /// Gives its counter and its locked memory back.
+    pub(super) fn put_away(&mut self) {
+        let _ = self.event.set_enabled(false);
+        self.ring = None;
     }
 
     /// Maps the event, and has each overflow send `signal` to the calling thread.

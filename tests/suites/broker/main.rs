@@ -1,0 +1,39 @@
+//! The broker, alone and in a fleet, with clients that run no guest.
+
+#![allow(clippy::unwrap_used)]
+
+mod alone;
+mod etcd;
+mod fleet;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use tallyvm_tests::{Needs, Place, host, run_suite, tests};
+
+/// A program that `scripts/setup.sh test` has unpacked, or else the one on the `PATH`.
+fn tool(name: &str) -> String {
+    let target = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("..");
+    let unpacked = target.join("tools/usr/bin").join(name);
+    if unpacked.exists() {
+        return unpacked.display().to_string();
+    }
+    host::sh(&format!("command -v {name}")).trim().into()
+}
+
+fn main() -> ExitCode {
+    run_suite(Place::Outside, || {
+        tests![Needs::Nothing:
+            alone::refusals_name_their_limit,
+            alone::changes_reach_running_leases,
+            alone::a_bad_policy_leaves_the_old,
+            alone::a_crash_loses_no_policy_and_doubles_no_usage,
+            alone::a_daily_budget_runs_out,
+            alone::a_host_has_one_broker,
+            alone::promtool_accepts_the_metrics,
+            fleet::grants_never_pass_the_limit,
+            fleet::policy_and_usage_are_shared,
+            fleet::tls_needs_a_client_certificate,
+        ]
+    })
+}

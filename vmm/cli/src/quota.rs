@@ -1,0 +1,187 @@
+//! `tallyvm quota`: shows and changes tenants' limits, and shows what they have used.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::bail;
+use serde_json::{Value, json};
+use vpmu_lease::protocol::{PolicyView, Reply, Request, UsageView};
+use vpmu_lease::{Connection, Usage};
+
+use crate::table::table;
+use crate::{places, process, text};
+
+const JSON_VERSION: u32 = 1;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    action: Action,
+
+    /// The broker's socket [default: the host's]
+    #[arg(long, value_name = "SOCKET", global = true)]
+    broker: Option<PathBuf>,
+
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Show each tenant's limits
+    List,
+    /// Show what each tenant has used
+    Usage,
+    /// Override keys of the policy file for one tenant
+    Set {
+        tenant: String,
+        /// A key of the policy file. With no value, the file's is in force again
+        #[arg(value_name = "KEY=VALUE", required = true, value_parser = parse_pair)]
+        values: Vec<(String, String)>,
+    },
+}
+
+fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text
+        .split_once('=')
+        .ok_or("write it as KEY=VALUE, as in counters=2")?;
+    Ok((key.into(), value.into()))
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let socket = args.broker.map_or_else(places::usual_broker, Ok)?;
+    let call = |request| {
+        let reply = || Connection::new(Connection::dial(&socket)?)?.call(&request);
+        reply().map_err(|error| places::broker_failure(&socket, error))
+    };
+    let (request, only) = match args.action {
+        Action::List => (Request::List, None),
+        Action::Usage => (Request::Usage, None),
+        Action::Set { tenant, values } => {
+            let only = tenant.to_ascii_lowercase();
+            call(Request::Set { tenant, values })?;
+            (Request::List, Some(only))
+        }
+    };
+    let mut reply = call(request)?;
+    if let (Reply::Policy(policy), Some(only)) = (&mut reply, only) {
+        policy.tenants.retain(|name, _| *name == only);
+    }
+    process::print(&match (reply, args.json) {
+        (Reply::Policy(policy), false) => limits_table(&policy),
+        (Reply::Policy(PolicyView { host, tenants }), true) => {
+            text::json(&json!({ "version": JSON_VERSION, "host": host, "tenants": tenants }))?
+        }
+        (Reply::Usage { tenants }, false) => usage_table(&tenants),
+        (Reply::Usage { tenants }, true) => text::json(&usage_json(&tenants))?,
+        _ => bail!(vpmu_lease::Error::Unexpected),
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn limit(limit: Option<impl ToString>) -> String {
+    limit.map_or("-".into(), |limit| limit.to_string())
+}
+
+fn limits_table(PolicyView { host, tenants }: &PolicyView) -> String {
+    let rows = tenants.iter().map(|(name, tenant)| {
+        let limits = &tenant.limits;
+        let cell = |keys: &[&str], text: String| match tenant
+            .overridden
+            .iter()
+            .any(|key| keys.contains(&&**key))
+        {
+            true => text + "*",
+            false => text,
+        };
+        let groups = tenant.groups.iter().map(|group| format!("@{group}"));
+        let who = Vec::from_iter(tenant.users.iter().cloned().chain(groups)).join(",");
+        [
+            name.clone(),
+            cell(
+                &["users", "groups"],
+                if who.is_empty() { "root".into() } else { who },
+            ),
+            cell(&["counters"], limit(limits.counters)),
+            cell(&["samples_per_second"], limit(limits.samples_per_second)),
+            cell(&["weight"], limits.weight.to_string()),
+            cell(&["fleet_counters"], limit(limits.fleet_counters)),
+            cell(
+                &["counter_hours_per_day"],
+                limit(limits.counter_hours_per_day),
+            ),
+            cell(&["bts"], limits.bts.to_string()),
+            cell(&["introspect"], limits.introspect.to_string()),
+            cell(&["events"], limits.events.to_string()),
+        ]
+    });
+    let headings = [
+        "TENANT",
+        "USERS",
+        ">COUNTERS",
+        ">SAMPLES/S",
+        ">WEIGHT",
+        ">FLEET",
+        ">HOURS/DAY",
+        "BTS",
+        "INTROSPECT",
+        "EVENTS",
+    ];
+    format!(
+        "{}\nThis host: counters {}, samples_per_second {}.\n- is no limit, and * is from `quota set`.\n",
+        table(headings, rows),
+        limit(host.counters),
+        limit(host.samples_per_second),
+    )
+}
+
+fn seconds(usage: Usage) -> f64 {
+    usage.counter_microseconds as f64 / 1e6
+}
+
+fn usage_table(tenants: &BTreeMap<String, UsageView>) -> String {
+    let rows = tenants.iter().map(|(name, view)| {
+        [
+            name.clone(),
+            view.leases.to_string(),
+            view.counters.to_string(),
+            format!("{:.1}", seconds(view.total)),
+            format!("{:.1}", seconds(view.today)),
+            view.total.samples.to_string(),
+            view.total.drops.to_string(),
+            view.total.denials.to_string(),
+        ]
+    });
+    let headings = [
+        "TENANT",
+        ">VMS",
+        ">COUNTERS",
+        ">COUNTER-SECONDS",
+        ">TODAY",
+        ">SAMPLES",
+        ">DROPS",
+        ">DENIALS",
+    ];
+    table(headings, rows)
+}
+
+fn usage_json(tenants: &BTreeMap<String, UsageView>) -> Value {
+    let of = |usage: Usage| {
+        json!({
+            "counter_seconds": seconds(usage),
+            "samples": usage.samples,
+            "drops": usage.drops,
+            "denials": usage.denials,
+        })
+    };
+    let tenants = tenants.iter().map(|(name, view)| {
+        let mut tenant = of(view.total);
+        tenant["today"] = of(view.today);
+        tenant["vms"] = view.leases.into();
+        tenant["counters"] = view.counters.into();
+        (name.clone(), tenant)
+    });
+    json!({ "version": JSON_VERSION, "tenants": Value::Object(tenants.collect()) })
+}

@@ -1,0 +1,133 @@
+//! Fits the vPMU that was asked for to the host, and to the tenant's quota.
+
+use vpmu_core::paravirt::MAX_COUNTERS;
+use vpmu_core::{Allowance, Layout};
+use vpmu_lease::Lease;
+use vpmu_lease::protocol::Ask;
+
+use super::supply::Supply;
+use super::{Error, Model, OnLoss, SourceKind, VpmuOptions};
+use crate::tenancy;
+
+pub(super) enum Counters {
+    Registers(Layout),
+    Paravirt(u8),
+}
+
+pub(super) struct Fit {
+    pub(super) supply: Supply,
+    pub(super) counters: Counters,
+    pub(super) can_trace: bool,
+}
+
+impl Fit {
+    /// `None` if the quota has no PMU for it, and it asked for nothing by name.
+    pub(super) fn new(
+        options: &VpmuOptions,
+        model: Model,
+        lease: Option<&Lease>,
+    ) -> Result<Option<Self>, Error> {
+        let is_content = (options.model, options.source, options.counters, options.cpu)
+            == (None, None, None, None)
+            && options.bts != Some(true)
+            && options.on_loss == OnLoss::Warn;
+        match Self::within_quota(options, model, lease) {
+            Err(Error::Quota(why)) if is_content => {
+                log::warn!("the guest gets no PMU: {why}");
+                Ok(None)
+            }
+            fit => fit.map(Some),
+        }
+    }
+
+    /// By default the guest gets as many counters as can run at once. Its own perf then does any
+    /// multiplexing, and shows it beside each count.
+    fn within_quota(
+        options: &VpmuOptions,
+        model: Model,
+        lease: Option<&Lease>,
+    ) -> Result<Self, Error> {
+        if lease.is_some_and(|lease| !lease.is_connected()) {
+            return Err(Error::Quota(
+                "this host's broker is down; start `tallyvm broker`".into(),
+            ));
+        }
+        let terms = lease.map(Lease::terms);
+        let allowance = (terms.as_ref()).map_or_else(Allowance::default, |terms| {
+            terms.allowance(tenancy::vendor())
+        });
+        let quota = terms.as_ref().and_then(|terms| terms.limits.counters);
+        let quota = quota.map_or(u8::MAX, |quota| quota.try_into().unwrap_or(u8::MAX));
+
+        let most_fixed = match model {
+            Model::Registers(vendor) => Layout::new(vendor, 0, |_| true).fixed(),
+            Model::Paravirt => 0,
+        };
+        let wanted = options
+            .counters
+            .map_or(u8::MAX, |general| general + most_fixed);
+        let supply = Supply::choose(
+            options.source,
+            wanted.min(quota).min(allowance.meters),
+            lease,
+        )?;
+        let meters = if supply.kind() == SourceKind::Hardware {
+            allowance.meters
+        } else {
+            u8::MAX
+        };
+        let general = |fixed| {
+            let at_once = || {
+                supply
+                    .general_counters(fixed)
+                    .min(meters.saturating_sub(fixed))
+            };
+            options.counters.unwrap_or_else(at_once)
+        };
+        let take = |wanted| match lease {
+            Some(lease) => take(lease, options, wanted),
+            None => Ok(wanted),
+        };
+        let counters = match model {
+            Model::Registers(vendor) => {
+                let shown = |kind| supply.can_count(kind) && allowance.allows(kind);
+                let layout = Layout::new(
+                    vendor,
+                    general(Layout::new(vendor, 0, shown).fixed()),
+                    shown,
+                );
+                let size = take(layout.general() + layout.fixed())?;
+                Counters::Registers(layout.within(size, options.counters.unwrap_or(0)))
+            }
+            Model::Paravirt => Counters::Paravirt(take(general(0).clamp(1, MAX_COUNTERS))?),
+        };
+        Ok(Self {
+            can_trace: options.bts != Some(false) && allowance.branch_trace,
+            supply,
+            counters,
+        })
+    }
+}
+
+fn take(lease: &Lease, options: &VpmuOptions, wanted: u8) -> Result<u8, Error> {
+    let ask = Ask {
+        least: options.counters.unwrap_or(0),
+        needs_bts: options.bts == Some(true),
+        wanted,
+        ..Ask::default()
+    };
+    let size = lease
+        .take(ask)
+        .map_err(|error| Error::Quota(error.to_string()))?;
+    let terms = lease.terms();
+    if size == 0 {
+        return Err(Error::Quota(format!(
+            "{}'s quota is counters = 0",
+            terms.tenant
+        )));
+    }
+    if let Some(why) = &terms.shortfall {
+        log::warn!("the guest's counters stand still: {why}");
+    }
+    Ok(size)
+}

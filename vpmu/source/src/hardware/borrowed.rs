@@ -1,0 +1,222 @@
+//! The hardware source for a process that may not open perf events, on those that another lends.
+//!
+//! Asking takes time that the guest's write to a register does not have. So events are ordered
+//! ahead, and kept stopped until they are wanted.
+
+use std::cell::RefCell;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+use vpmu_core::{Event, EventKind, Meter, NO_ALARM, Reading, Refusal, Source};
+
+use super::pinned::PerfEvent;
+use super::{HardwareMeter, HostPmu, host};
+use crate::timer::thread_time;
+
+/// Each is a descriptor. A guest that wants yet more events is told that they cannot be counted.
+const MOST_EVENTS: usize = 256;
+
+/// Opens a stopped event on another process's vCPU thread, for its [`Borrowed`] source.
+pub fn lend(thread: Pid, event: Event) -> io::Result<OwnedFd> {
+    PerfEvent::open_stopped(host::encoding(event.kind), event.rings, thread)
+}
+
+/// Where an event that was ordered is to be left. Dropping it means that it cannot be had just now.
+pub struct Order {
+    /// What is wanted.
+    pub event: Event,
+    arrivals: Sender<Arrival>,
+    outcome: Result<OwnedFd, Refusal>,
+}
+
+type Arrival = (Event, Result<OwnedFd, Refusal>);
+
+impl Order {
+    /// Hands the event over, or says why not.
+    pub fn fill(mut self, outcome: Result<OwnedFd, Refusal>) {
+        self.outcome = outcome;
+    }
+}
+
+impl Drop for Order {
+    fn drop(&mut self) {
+        let outcome = std::mem::replace(&mut self.outcome, Err(Refusal::Busy));
+        let _ = self.arrivals.send((self.event, outcome));
+    }
+}
+
+enum Item {
+    Ordered,
+    Stopped(PerfEvent),
+    InUse,
+    Unsupported,
+}
+
+struct Stock {
+    items: Vec<(Event, Item)>,
+    order: Box<dyn Fn(Order)>,
+    arrivals: (Sender<Arrival>, Receiver<Arrival>),
+}
+
+impl Stock {
+    fn item(&mut self, event: Event) -> Option<&mut Item> {
+        self.items
+            .iter_mut()
+            .find_map(|(known, item)| (*known == event).then_some(item))
+    }
+
+    fn order(&mut self, event: Event) {
+        if self.item(event).is_none() && self.items.len() < MOST_EVENTS {
+            self.items.push((event, Item::Ordered));
+            (self.order)(Order {
+                arrivals: self.arrivals.0.clone(),
+                outcome: Err(Refusal::Busy),
+                event,
+            });
+        }
+    }
+
+    fn shelve(&mut self, (event, outcome): Arrival) {
+        self.items.retain(|(known, _)| *known != event);
+        self.items.extend(match outcome {
+            Ok(fd) => Some((event, Item::Stopped(fd.into()))),
+            Err(Refusal::Unsupported) => Some((event, Item::Unsupported)),
+            Err(Refusal::Busy) => None,
+        });
+    }
+}
+
+/// The host's counters, for the calling thread's vCPU. Clones share one stock of events.
+#[derive(Clone)]
+pub struct Borrowed {
+    pmu: HostPmu,
+    signal: Signal,
+    stock: Rc<RefCell<Stock>>,
+}
+
+impl Borrowed {
+    /// `order` must not wait. The rest is as for [`Hardware`](super::Hardware).
+    pub fn new(pmu: HostPmu, signal: Signal, order: impl Fn(Order) + 'static) -> Self {
+        let stock = Rc::new(RefCell::new(Stock {
+            items: Vec::new(),
+            order: Box::new(order),
+            arrivals: mpsc::channel(),
+        }));
+        Self { pmu, signal, stock }
+    }
+
+    /// Orders these events for each ring and for both.
+    pub fn order(&self, kinds: &[EventKind]) {
+        let mut stock = self.stock.borrow_mut();
+        for &kind in kinds.iter().filter(|&&kind| self.pmu.can_count(kind)) {
+            for rings in [1, 2, 3].map(vpmu_core::Rings::from_bits_truncate) {
+                stock.order(Event { kind, rings });
+            }
+        }
+    }
+
+    /// Waits until every order has been answered.
+    pub fn wait(&self) {
+        let mut stock = self.stock.borrow_mut();
+        while stock
+            .items
+            .iter()
+            .any(|(_, item)| matches!(item, Item::Ordered))
+            && let Ok(arrival) = stock.arrivals.1.recv()
+        {
+            stock.shelve(arrival);
+        }
+    }
+
+    fn take(&self, event: Event) -> Result<PerfEvent, Refusal> {
+        let mut stock = self.stock.borrow_mut();
+        while let Ok(arrival) = stock.arrivals.1.try_recv() {
+            stock.shelve(arrival);
+        }
+        stock.order(event);
+        let item = stock.item(event).ok_or(Refusal::Unsupported)?;
+        match std::mem::replace(item, Item::InUse) {
+            Item::Stopped(perf) => Ok(perf),
+            other => {
+                *item = other;
+                Err(if matches!(item, Item::Unsupported) {
+                    Refusal::Unsupported
+                } else {
+                    Refusal::Busy
+                })
+            }
+        }
+    }
+}
+
+impl Source for Borrowed {
+    fn open(&mut self, event: Event) -> Result<Box<dyn Meter>, Refusal> {
+        self.pmu.encode(event.kind).ok_or(Refusal::Unsupported)?;
+        let mut loan = Loan {
+            meter: Some(HardwareMeter::new(self.take(event)?)),
+            stock: self.stock.clone(),
+            origin: 0,
+            event,
+        };
+        let meter = loan.meter();
+        let is_started = meter.perf.set_period(NO_ALARM).is_ok()
+            && meter.perf.set_enabled(true).is_ok()
+            && meter.perf.is_on_a_counter()
+            && meter.perf.watch(self.signal).is_ok();
+        if !is_started {
+            return Err(Refusal::Busy);
+        }
+        // It may have counted before, and the meter must know where it stands.
+        meter.count = meter.perf.count().ok_or(Refusal::Busy)?;
+        loan.origin = loan.meter().count;
+        Ok(Box::new(loan))
+    }
+
+    fn run_time(&mut self) -> Duration {
+        thread_time()
+    }
+}
+
+struct Loan {
+    /// `None` only while it is dropped.
+    meter: Option<HardwareMeter>,
+    stock: Rc<RefCell<Stock>>,
+    event: Event,
+    origin: u64,
+}
+
+impl Loan {
+    fn meter(&mut self) -> &mut HardwareMeter {
+        self.meter.as_mut().expect("it is there until the drop")
+    }
+}
+
+impl Meter for Loan {
+    fn read(&mut self) -> Reading {
+        let reading = self.meter().read();
+        Reading {
+            count: reading.count - self.origin,
+            ..reading
+        }
+    }
+
+    fn set_alarm(&mut self, events: u64) {
+        self.meter().set_alarm(events);
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        if let (Some(mut meter), Some(item)) =
+            (self.meter.take(), self.stock.borrow_mut().item(self.event))
+        {
+            meter.perf.put_away();
+            *item = Item::Stopped(meter.perf);
+        }
+    }
+}
