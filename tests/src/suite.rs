@@ -37,6 +37,8 @@ pub enum Needs {
     Nothing,
     /// Hardware counters.
     Counters,
+    /// Hardware counters for the profiler, beside a guest that takes all that it can.
+    SpareCounters,
     /// The modelled PMU's exactness, or a host whose settings may be changed.
     Lab,
     /// A lab in which tallyvm gets to serve every RDPMC.
@@ -52,7 +54,10 @@ static ANSWERS_RDPMC: LazyLock<bool> = LazyLock::new(|| answers_rdpmc().unwrap_o
 impl Needs {
     fn lack(self) -> Option<&'static str> {
         match self {
-            Self::Counters if counters().is_err() => Some("needs hardware counters"),
+            Self::SpareCounters if host::has_module() => Some("needs a host without the module"),
+            Self::Counters | Self::SpareCounters if counters().is_err() => {
+                Some("needs hardware counters")
+            }
             Self::Lab | Self::Rdpmc if Flavour::current().is_none() => {
                 Some("needs a lab: set TALLYVM_TEST_LAB")
             }

@@ -5,7 +5,7 @@ use std::fs;
 use tallyvm_tests::branches::{self, assert_are_known};
 use tallyvm_tests::perf::{RECORD, stat};
 use tallyvm_tests::profile::Watcher;
-use tallyvm_tests::{Guest, Needs, Test, host};
+use tallyvm_tests::{Guest, Needs, Test};
 
 use crate::{LAST, in_one_guest};
 
@@ -18,7 +18,7 @@ pub(crate) fn tests() -> Vec<Test> {
                 ("traced_code_is_counted", Needs::Lab, traced_code_is_counted),
                 (
                     "traced_code_is_the_guests",
-                    Needs::Counters,
+                    Needs::SpareCounters,
                     traced_code_is_the_guests,
                 ),
                 (
@@ -66,13 +66,7 @@ fn traced_code_is_counted(guest: &mut Guest) {
 }
 
 fn traced_code_is_the_guests(guest: &mut Guest) {
-    // With the host's module, the guest has all the counters.
-    let event = if host::has_module() {
-        "cpu-clock"
-    } else {
-        "instructions"
-    };
-    let mut recorder = Watcher::record(&format!("{} -e {event} -c 2000003", guest.name()));
+    let mut recorder = Watcher::record(&format!("{} -e instructions -c 2000003", guest.name()));
     guest.sh(&format!(
         "{RECORD} -S --per-thread -e intel_bts//u tower U 5 traced"
     ));

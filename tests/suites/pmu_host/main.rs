@@ -18,7 +18,7 @@ use std::process::ExitCode;
 
 use tallyvm_images::Cache;
 use tallyvm_images::lab::Flavour;
-use tallyvm_tests::Needs::{Counters, Lab, Rdpmc, StrictKvm};
+use tallyvm_tests::Needs::{Counters, Lab, Rdpmc, SpareCounters, StrictKvm};
 use tallyvm_tests::{Guest, KERNELS, Needs, Place, Test, host, run_suite, stacks, stock_kernels};
 
 type Check = (&'static str, Needs, fn(&mut Guest));
@@ -85,7 +85,7 @@ const PER_MODEL: &[Check] = &[
 /// Once for each kernel.
 const PROFILED: &[Check] = &[(
     "profiled_stacks_are_whole",
-    Counters,
+    SpareCounters,
     stacks::stacks_are_whole,
 )];
 const NAMED_CPU: &[Check] = &[
@@ -124,11 +124,7 @@ fn stock_guests() -> Vec<Test> {
             &[]
         };
         for model in MODELS {
-            let profiled = if model == MODELS[1] && !host::has_module() {
-                PROFILED
-            } else {
-                &[]
-            };
+            let profiled = if model == MODELS[1] { PROFILED } else { &[] };
             let name = format!("{model}::{version}");
             let vpmu = format!("--cpus 2 --vpmu=model={model},source=hardware");
             let fixed = format!("{vpmu} --kernel '{}' --append nokaslr", elf.display());

@@ -256,7 +256,7 @@ fn declines_another_hypervisor() {
     let (status, said) = host::try_sh(&format!("/sbin/insmod {module}"));
     assert!(status == 1 && said.contains("No such device"), "{said}");
     assert_eq!(
-        host::sh("dmesg | grep -v taint | grep vpmu; grep vpmu /proc/modules; true"),
+        host::sh("dmesg | grep -v taint | grep vpmu; grep -w vpmu /proc/modules; true"),
         ""
     );
 }
