@@ -9,7 +9,7 @@ scripts=$(dirname "$0")
 rust_version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$scripts/../Cargo.toml")
 cargo_bin=${CARGO_HOME:-$HOME/.cargo}/bin
 
-build_packages="build-essential ca-certificates libcap-ng0 protobuf-compiler"
+build_packages="build-essential ca-certificates libcap-ng0 libprotobuf-dev protobuf-compiler"
 # QEMU for the plain lab, and what it takes to build the one with a PMU.
 lab_packages="qemu-system-x86 ninja-build meson pkg-config libglib2.0-dev libpixman-1-dev
     libfdt-dev dpkg-dev patch flex bison"
