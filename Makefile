@@ -50,7 +50,7 @@ bench: build
 	TALLYVM=$(TALLYVM) cargo bench --locked -p vpmu-profile --bench report
 	@scripts/setup.sh test
 	TALLYVM=$(TALLYVM) cargo test --locked -p tallyvm-tests \
-	    --test broker_bench --test follower_bench --test module_bench -- --nocapture
+	    --test broker_bench --test cost_bench --test follower_bench --test module_bench -- --nocapture
 
 # Under sudo this installs what `make` built, since root seldom has a Rust toolchain.
 install: $(if $(and $(SUDO_USER),$(wildcard $(TALLYVM))),,build)

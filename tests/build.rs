@@ -14,11 +14,12 @@ const BARE_METAL: &str = "-static -m32 -ffreestanding -nostdlib -fno-pic -fno-st
     -fno-omit-frame-pointer -mgeneral-regs-only -Wl,-Ttext-segment=0x100000,--build-id=none";
 
 /// A source with `$` in front is generated.
-const WORKLOADS: [(&str, &str, &str); 20] = [
+const WORKLOADS: [(&str, &str, &str); 21] = [
     ("loop", "loop.S", NO_LIBC),
     ("pair", "pair.S", NO_LIBC),
     ("mix", "mix.S", NO_LIBC),
     ("split", "split.c", STATIC),
+    ("costs", "costs.c", STATIC),
     ("rdpmc", "rdpmc.c", STATIC),
     ("compat", "compat.c", "-static -m32"),
     ("echo-init", "echo-init.c", STATIC),

@@ -15,6 +15,11 @@
 #define MSR_LEGACY_COUNTER 0xc0010004
 #define LEGACY_COUNTERS    4
 #define MSR_CORE_PAIRS     0xc0010200
+#define MSR_GLOBAL_STATUS  0xc0000300
+#define MSR_GLOBAL_CONTROL 0xc0000301
+#define MSR_STATUS_CLEAR   0xc0000302
+#define MSR_STATUS_SET     0xc0000303
+#define ALL_COUNTERS       MAKE_64BIT_MASK(0, PMU_COUNTERS)
 
 #define SELECT_USER       BIT_ULL(16)
 #define SELECT_KERNEL     BIT_ULL(17)
@@ -28,6 +33,8 @@
 
 #define EVENT_CYCLES 0x76
 #define MAX_WEIGHT   20
+/* With its unit mask. */
+#define EVENT_SPECULATIVE_LOCKS 0x0825
 
 /* How much an instruction of each kind adds to an event. */
 typedef uint8_t Weights[PMU_KINDS];
@@ -111,7 +118,9 @@ static void select_weights(uint64_t select, Weights out)
 {
     unsigned code = extract64(select, 0, 8) | extract64(select, 32, 4) << 8;
     unsigned cmask = extract64(select, 24, 8);
-    const uint8_t *event = weights_of(code);
+    /* rr insists that no lock is speculative, and here none is. */
+    bool never = extract64(select, 0, 16) == EVENT_SPECULATIVE_LOCKS;
+    const uint8_t *event = weights_of(never ? 0 : code);
     const uint8_t *cycles = weights_of(EVENT_CYCLES);
 
     for (int kind = 0; kind < PMU_KINDS; kind++) {
@@ -177,11 +186,15 @@ static void advance(CPUX86State *env, PmuCounter *counter)
 {
     PmuState *pmu = &env->pmu;
     uint64_t total = event_total(pmu, counter->select);
+    uint64_t bit = BIT_ULL(counter - pmu->counter);
 
-    counter->value += total - counter->origin;
+    if (!(pmu->stopped & bit)) {
+        counter->value += total - counter->origin;
+    }
     counter->origin = total;
     if (counter->value >= COUNTER_RANGE) {
         counter->value %= COUNTER_RANGE;
+        pmu->overflowed |= bit;
         if ((counter->select & SELECT_INTERRUPT) && !pmu->interrupt_at) {
             pmu->interrupt_at = all_retired(pmu) + env_archcpu(env)->pmu_skid;
         }
@@ -229,11 +242,30 @@ static PmuCounter *decode(CPUX86State *env, uint32_t msr, bool *is_select)
     return NULL;
 }
 
+/* If the register is a global one, brings every counter up to date. */
+static bool touch_global(CPUX86State *env, uint32_t msr)
+{
+    if (!env_archcpu(env)->perfmon_v2 ||
+        msr < MSR_GLOBAL_STATUS || msr > MSR_STATUS_SET) {
+        return false;
+    }
+    for (int i = 0; i < PMU_COUNTERS; i++) {
+        advance(env, &env->pmu.counter[i]);
+    }
+    return true;
+}
+
 bool pmu_rdmsr(CPUX86State *env, uint32_t msr, uint64_t *value)
 {
     bool is_select;
     PmuCounter *counter = decode(env, msr, &is_select);
 
+    if (touch_global(env, msr)) {
+        *value = msr == MSR_GLOBAL_STATUS ? env->pmu.overflowed
+               : msr == MSR_GLOBAL_CONTROL ? ALL_COUNTERS & ~env->pmu.stopped
+               : 0;
+        return true;
+    }
     if (!counter) {
         return false;
     }
@@ -247,6 +279,17 @@ bool pmu_wrmsr(CPUX86State *env, uint32_t msr, uint64_t value)
     bool is_select;
     PmuCounter *counter = decode(env, msr, &is_select);
 
+    if (touch_global(env, msr)) {
+        if (msr == MSR_GLOBAL_CONTROL) {
+            env->pmu.stopped = ALL_COUNTERS & ~value;
+        } else if (msr == MSR_STATUS_CLEAR) {
+            env->pmu.overflowed &= ~value;
+        } else if (msr == MSR_STATUS_SET) {
+            env->pmu.overflowed |= ALL_COUNTERS & value;
+        }
+        helper_pmu_check(env);
+        return true;
+    }
     if (!counter) {
         return false;
     }

@@ -49,6 +49,9 @@ typedef struct PmuState {
     /* Instructions, over all modes, at which a late interrupt is due; or 0. */
     uint64_t interrupt_at;
     PmuCounter counter[PMU_COUNTERS];
+    /* PerfMonV2's global registers. Control is inverted, so that reset enables all. */
+    uint64_t stopped;
+    uint64_t overflowed;
 } PmuState;
 
 static inline int pmu_mode(uint32_t hflags)

@@ -18,5 +18,5 @@ mod vm;
 
 pub use guest::{Guest, WARNINGS, assert_clean};
 pub use kernels::{KERNELS, stock_kernels};
-pub use suite::{Needs, Place, Test, run_suite};
+pub use suite::{BENCH_FOLDER, Needs, Place, Test, run_suite};
 pub use vm::{Ended, Vm};

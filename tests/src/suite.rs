@@ -17,6 +17,9 @@ const FORCE_LAB: &str = "TALLYVM_TEST_LAB";
 /// Set this to one of [`KERNELS`](crate::KERNELS), with `+kmod` for the host's module, to choose the labs' own.
 const LAB_HOST: &str = "TALLYVM_TEST_HOST";
 
+/// Where benchmarks leave their results.
+pub const BENCH_FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/bench");
+
 /// The host that a suite is written for.
 #[derive(Clone, Copy)]
 pub enum Place {
@@ -26,6 +29,8 @@ pub enum Place {
     Skidding(u32),
     /// A lab with a PMU and the host's module, of each kernel in turn.
     EachModularHost,
+    /// This machine if it has KVM, or else such labs without PerfMonV2 and with it.
+    Benchmark,
     /// This machine, whatever it is.
     Outside,
 }
@@ -150,6 +155,15 @@ fn labs(place: Place) -> Vec<Command> {
             command.env("TALLYVM_LAB_SKID", skid.to_string());
             vec![command]
         }
+        Place::Benchmark => [None, Some("--perfmon-v2")]
+            .map(|option| {
+                let mut command = lab(Flavour::Pmu, None);
+                command
+                    .args(["--host-kmod", "--share", BENCH_FOLDER])
+                    .args(option);
+                command
+            })
+            .into(),
         Place::EachModularHost => {
             let versions = stock_kernels().into_iter().map(|(version, _)| version);
             let versions = versions.map(|version| format!("{version}+kmod"));
@@ -172,6 +186,9 @@ pub fn run_suite(place: Place, tests: fn() -> Vec<Test>) -> ExitCode {
     // Listing the tests fetches their kernels, which a lab could not: it has no network.
     let tests = tests();
     let mut arguments = Arguments::from_args();
+    if matches!(place, Place::Benchmark) {
+        std::fs::create_dir_all(BENCH_FOLDER).unwrap();
+    }
     if Flavour::current().is_none() && uses_labs() && !arguments.list {
         let labs = labs(place);
         if !labs.is_empty() {

@@ -27,10 +27,12 @@ const MODEL: [(&str, &str); 2] = [
     ("tallyvm-pmu.h", include_str!("../../qemu/tallyvm-pmu.h")),
 ];
 
-const CONFIGURE: [&str; 9] = [
+const CONFIGURE: [&str; 10] = [
     "--target-list=x86_64-softmmu",
     "--without-default-features",
     "--enable-tcg",
+    // For the peer in benchmarks, which must know PerfMonV2 too.
+    "--enable-kvm",
     "--enable-vhost-user",
     "--enable-fdt=system",
     "--disable-install-blobs",

@@ -115,6 +115,10 @@ pub struct Config {
     pub memory: u64,
     /// The lab's own kernel, if not the default one.
     pub kernel: Option<PathBuf>,
+    /// Whether its PMU has PerfMonV2's global control.
+    pub perfmon_v2: bool,
+    /// Makes it no lab, but a guest of this host's KVM with KVM's own vPMU: the peer in benchmarks.
+    pub is_peer: bool,
     /// Whether to load the host's module.
     pub host_kmod: bool,
     /// Folders to share beside the current one.
@@ -133,6 +137,8 @@ impl Config {
             cpus: if flavour == Flavour::Pmu { 2 } else { 1 },
             memory: 4 << 30,
             kernel: None,
+            perfmon_v2: false,
+            is_peer: false,
             host_kmod: false,
             shares: Vec::new(),
             verbose: false,
@@ -174,6 +180,8 @@ impl Lab {
             .map(|path| Kernel::from_file(cache, path))
             .transpose()?;
         let program = match config.flavour {
+            // In a lab, the distribution's QEMU would hide PerfMonV2 from its guest.
+            _ if config.is_peer && Flavour::current() != Some(Flavour::Pmu) => qemu::installed()?,
             Flavour::Plain => qemu::installed()?,
             Flavour::Pmu => build::find_or_build(cache)?,
         };
@@ -181,14 +189,17 @@ impl Lab {
         // The lab has no network, and unpacks things slowly.
         let guest_kernel = Kernel::find_default(cache)?;
         guest_kernel.elf(cache)?;
-        initramfs::build(cache, &guest_kernel)?;
+        let guests_initramfs = initramfs::build(cache, &guest_kernel)?;
 
         let kernel = own_kernel.unwrap_or(guest_kernel);
         let (qemu, port) = Qemu::spawn(&Machine {
             program: &program,
             config,
             kernel: &kernel.for_qemu(cache)?,
-            initramfs: &initramfs::build_for_lab(cache, &kernel, config.host_kmod)?,
+            initramfs: &match config.is_peer {
+                true => guests_initramfs,
+                false => initramfs::build_for_lab(cache, &kernel, config.host_kmod)?,
+            },
             exports: &layout.exports,
         })?;
         let mut session = Session::new(port)?;

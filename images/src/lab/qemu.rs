@@ -18,6 +18,8 @@ use crate::{init, sys, tool};
 pub(super) const PROGRAM: &str = "qemu-system-x86_64";
 /// Where a QEMU that we built finds the distribution's firmware.
 pub(super) const FIRMWARE: [&str; 2] = ["/usr/share/qemu", "/usr/share/seabios"];
+const TCG: &str = "tcg,thread=multi";
+const PERFMON_V2: &str = ",x-perfmon-v2=on,xlevel=0x80000022";
 const SKID_VAR: &str = "TALLYVM_LAB_SKID";
 
 /// QEMU emulates no XSAVEC, without which KVM gives its guests wrong XSAVE sizes. So the CPU has
@@ -65,16 +67,24 @@ impl Machine<'_> {
         let config = self.config;
         let memory = format!("{}M", config.memory >> 20);
         let quiet = if config.verbose { "" } else { " quiet" };
-        let mends = match config.flavour {
-            Flavour::Plain => PLAIN_KERNEL_ARGS,
-            Flavour::Pmu => "",
+        let (accelerator, arguments) = match config.flavour {
+            // The arguments that our own guests have.
+            _ if config.is_peer => (
+                "kvm",
+                [
+                    "console=ttyS0",
+                    Flavour::current().map_or("", Flavour::guest_kernel_args),
+                ],
+            ),
+            Flavour::Plain => (TCG, [KERNEL_ARGS, PLAIN_KERNEL_ARGS]),
+            Flavour::Pmu => (TCG, [KERNEL_ARGS, ""]),
         };
         let mut command = Command::new(self.program);
         command
             .args(["-nodefaults", "-no-user-config", "-no-reboot"])
             .args(["-display", "none", "-nic", "none"])
             .args(["-serial", "file:/dev/stdout"])
-            .args(["-accel", "tcg,thread=multi"])
+            .args(["-accel", accelerator])
             .args([
                 "-machine",
                 "q35,memory-backend=ram,sata=off,smbus=off,i8042=off",
@@ -89,8 +99,9 @@ impl Machine<'_> {
             .args(["-initrd".as_ref(), self.initramfs])
             .arg("-append")
             .arg(format!(
-                "{} {KERNEL_ARGS} {mends}{quiet}",
-                init::KERNEL_ARGS
+                "{} {}{quiet}",
+                init::KERNEL_ARGS,
+                arguments.join(" ")
             ));
         if config.flavour == Flavour::Pmu {
             command.args(FIRMWARE.iter().flat_map(|folder| ["-L", folder]));
@@ -99,6 +110,14 @@ impl Machine<'_> {
     }
 
     fn cpu(&self) -> Result<String, Error> {
+        if self.config.is_peer {
+            let has_v2 = std::arch::x86_64::__cpuid(0x8000_0022).eax & 1 != 0;
+            let needs_telling = has_v2 && Flavour::current().is_some();
+            return Ok(format!(
+                "host,-svm{}",
+                if needs_telling { PERFMON_V2 } else { "" }
+            ));
+        }
         if self.config.flavour == Flavour::Plain {
             return Ok(CPU.into());
         }
@@ -109,7 +128,12 @@ impl Machine<'_> {
             }
             Err(_) => String::new(),
         };
-        Ok(format!("{CPU},+perfctr-core{skid}"))
+        let v2 = if self.config.perfmon_v2 {
+            PERFMON_V2
+        } else {
+            ""
+        };
+        Ok(format!("{CPU},+perfctr-core{skid}{v2}"))
     }
 }
 

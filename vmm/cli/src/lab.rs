@@ -19,6 +19,14 @@ pub(crate) struct Args {
     #[arg(long)]
     pmu: bool,
 
+    /// Give that PMU the global control register of AMD's PerfMonV2
+    #[arg(long, requires = "pmu")]
+    perfmon_v2: bool,
+
+    /// For benchmarks: run the command under QEMU on this host's KVM, with KVM's own vPMU
+    #[arg(long, hide = true, conflicts_with_all = ["pmu", "kernel", "host_kmod"])]
+    peer: bool,
+
     /// Build the host's module, and load it
     #[arg(long)]
     host_kmod: bool,
@@ -57,7 +65,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     if args.verbose {
         log::set_max_level(log::LevelFilter::Debug);
     }
-    let defaults = Config::new(if args.pmu {
+    let defaults = Config::new(if args.pmu || args.peer {
         Flavour::Pmu
     } else {
         Flavour::Plain
@@ -67,6 +75,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         memory: args.memory.unwrap_or(defaults.memory),
         kernel: args.kernel,
         host_kmod: args.host_kmod,
+        perfmon_v2: args.perfmon_v2,
+        is_peer: args.peer,
         shares: args.share,
         verbose: args.verbose,
         timeout: args.timeout,
@@ -74,7 +84,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let cache = Cache::open()?;
     // The command may ask for model=paravirt, and in the lab it is too late to fetch headers.
-    if let Ok(kernel) = Kernel::find_default(&cache)
+    if !args.peer
+        && let Ok(kernel) = Kernel::find_default(&cache)
         && let Err(error) = kmod::GUEST.build(&cache, &kernel)
     {
         log::debug!("the lab will lack the guest's module: {error}");

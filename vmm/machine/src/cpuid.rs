@@ -23,8 +23,8 @@ const ECX_HYPERVISOR: u32 = 1 << 31;
 const EDX_MANY_CPUS: u32 = 1 << 28;
 const EXTENDED_ECX_SVM: u32 = 1 << 2;
 
-/// What every vCPU has in common, without a PMU.
-pub(crate) fn supported(kvm: &Kvm) -> Result<Cpuid> {
+/// What every vCPU has in common, with KVM's own PMU or with none.
+pub(crate) fn supported(kvm: &Kvm, is_native: bool) -> Result<Cpuid> {
     let table = kvm
         .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
         .to("read KVM's CPUID")?;
@@ -37,7 +37,9 @@ pub(crate) fn supported(kvm: &Kvm) -> Result<Cpuid> {
         edx: entry.edx,
     });
     let mut cpuid = Cpuid(leaves.collect());
-    cpuid.hide_pmu();
+    if !is_native {
+        cpuid.hide_pmu();
+    }
     crate::patch::hide_conflicting_features(&mut cpuid);
     cpuid.leaf(FEATURES).ecx |= ECX_HYPERVISOR;
     if kvm.check_extension(Cap::TscDeadlineTimer) {

@@ -33,7 +33,7 @@ use crate::tenancy::{self, LeaseStatus, Tenancy};
 use crate::vcpu::orders::{self, Inbox, Mailbox, Order};
 use crate::vcpu::stats::VcpuStats;
 use crate::vcpu::{self, Board, kick};
-use crate::vpmu::{self, VpmuStatus};
+use crate::vpmu::{self, Model, Native, VpmuStatus};
 use crate::{cpuid, host, memory};
 
 /// How long to wait for vCPU threads. One may be stuck writing to a console that nobody reads.
@@ -44,6 +44,7 @@ const STOP_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Handle {
     ending: Arc<Ending>,
     vpmu: Option<Arc<vpmu::Shared>>,
+    native: Option<Arc<Native>>,
     vcpus: Vec<Mailbox>,
     memory: Weak<GuestMemoryMmap>,
     feeds: Arc<Feeds>,
@@ -128,7 +129,8 @@ impl Handle {
 
     /// How the vPMU has fared so far.
     pub fn vpmu(&self) -> Option<VpmuStatus> {
-        self.vpmu.as_ref().map(|vpmu| vpmu.status())
+        let ours = self.vpmu.as_ref().map(|vpmu| vpmu.status());
+        ours.or_else(|| self.native.as_ref().map(|native| native.status()))
     }
 
     /// Whether RDPMC works in the guest's user mode. That is known once its PMU driver is up.
@@ -138,7 +140,8 @@ impl Handle {
             .hooks
             .for_rdpmc()
             .is_some_and(|hook| hook.prologue().is_some());
-        is_hooked && self.vpmu.as_ref().is_some_and(|vpmu| !vpmu.misses_rdpmc)
+        self.native.is_some()
+            || is_hooked && self.vpmu.as_ref().is_some_and(|vpmu| !vpmu.misses_rdpmc)
     }
 }
 
@@ -169,8 +172,18 @@ impl Machine {
         let vm = Arc::new(kvm.create_vm().to("create a VM")?);
         memory::register(&vm, &memory)?;
         add_chipset(&vm, is_linux)?;
-        let mut cpuid = cpuid::supported(&kvm)?;
-        let vpmu = (config.vpmu.as_ref())
+        let (native, ours) = match &config.vpmu {
+            Some(options) if options.model == Some(Model::Native) => (Some(options), None),
+            options => (None, options.as_ref()),
+        };
+        let mut cpuid = cpuid::supported(&kvm, native.is_some())?;
+        let native = native
+            .map(|options| Native::attach(options, config.lease.as_deref(), &kvm, &vm, &mut cpuid))
+            .transpose()?;
+        if native.is_none() {
+            disable_kvms_pmu(&vm)?;
+        }
+        let vpmu = ours
             .map(|options| {
                 vpmu::Shared::attach(options, config.lease.as_deref(), is_linux, &vm, &mut cpuid)
             })
@@ -187,6 +200,9 @@ impl Machine {
         let vcpus = (0..config.cpus)
             .map(|id| vcpu::create(&vm, id, &cpuid::for_vcpu(&cpuid, id, config.cpus)?))
             .collect::<Result<Vec<_>>>()?;
+        if let Some(native) = &native {
+            vcpus.iter().try_for_each(|vcpu| native.prepare(vcpu))?;
+        }
         entry.enter(&vcpus[0])?;
 
         let serial = Serial::new(&vm, config.console)?;
@@ -214,7 +230,10 @@ impl Machine {
         // The lease may kick a vCPU at any time.
         kick::install_handler()?;
         let handle = Handle {
-            tenancy: config.lease.map(|lease| Tenancy::new(lease, &mailboxes)),
+            tenancy: config
+                .lease
+                .map(|lease| Tenancy::new(lease, &mailboxes, native.clone())),
+            native,
             ending: ending.clone(),
             vpmu: vpmu.clone(),
             vcpus: mailboxes,
@@ -346,7 +365,7 @@ fn add_chipset(vm: &VmFd, is_linux: bool) -> Result<()> {
         };
         vm.create_pit2(pit).to("create the interval timer")?;
     }
-    disable_kvms_pmu(vm)
+    Ok(())
 }
 
 /// Left on, KVM's own PMU would answer RDPMC from counters that nobody programs.

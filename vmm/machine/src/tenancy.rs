@@ -10,6 +10,7 @@ use vpmu_lease::protocol::NoticeKind;
 use vpmu_lease::{Holder, Introspect, Lease, Terms, Usage};
 
 use crate::vcpu::orders::Mailbox;
+use crate::vpmu::Native;
 
 /// How often a vCPU whose terms have lapsed looks for new ones.
 const WHILE_LAPSED: Duration = Duration::from_millis(500);
@@ -41,6 +42,7 @@ struct Account {
     vcpus: Vec<(Mailbox, Tab)>,
     pool: Arc<InterruptPool>,
     refused_profilers: AtomicU64,
+    native: Option<Arc<Native>>,
 }
 
 impl Holder for Account {
@@ -62,6 +64,13 @@ impl Holder for Account {
         (self.pool).set_rate(now.samples_per_second.unwrap_or(f64::INFINITY));
         if !before.allow_the_same(now) {
             self.vcpus.iter().for_each(|(vcpu, _)| vcpu.kick());
+        }
+        let has_budget = |terms: &Terms| terms.samples_per_second.is_some();
+        if let Some(native) = &self.native
+            && (!before.allow_the_same(now) || has_budget(before) != has_budget(now))
+            && let Err(error) = native.enforce(now)
+        {
+            log::error!("the new quota is not in force: {error}");
         }
         let counters = match now.counters {
             0 => "no counters".into(),
@@ -93,7 +102,7 @@ pub(crate) fn vendor() -> Vendor {
 }
 
 impl Tenancy {
-    pub(crate) fn new(lease: Arc<Lease>, vcpus: &[Mailbox]) -> Self {
+    pub(crate) fn new(lease: Arc<Lease>, vcpus: &[Mailbox], native: Option<Arc<Native>>) -> Self {
         let account = Arc::new(Account {
             vcpus: vcpus
                 .iter()
@@ -101,6 +110,7 @@ impl Tenancy {
                 .collect(),
             pool: Arc::new(InterruptPool::new(Instant::now())),
             refused_profilers: AtomicU64::new(0),
+            native,
         });
         lease.hand_to(account.clone());
         let terms = lease.terms();

@@ -64,6 +64,8 @@ pub struct Consumption {
 pub(crate) struct Gate {
     pub(crate) allowance: Allowance,
     pub(crate) consumption: Consumption,
+    /// The allowance with which the guest booted.
+    first: Option<Allowance>,
     refused: Vec<Loss>,
     /// How many counters have been running, and since when.
     running: Option<(u32, Instant)>,
@@ -71,6 +73,7 @@ pub(crate) struct Gate {
 
 impl Gate {
     pub(crate) fn set(&mut self, allowance: Allowance) {
+        self.first.get_or_insert_with(|| allowance.clone());
         self.allowance = allowance;
         self.refused.clear();
     }
@@ -84,6 +87,21 @@ impl Gate {
         };
         self.refuse(kind, Some(event), losses);
         false
+    }
+
+    /// Whether a driver that asks may count this event. It asks for all that it knows as it loads,
+    /// so one that it could not have then is hidden, which is no loss.
+    pub(crate) fn offers(&mut self, event: Event, losses: &mut Losses) -> bool {
+        let is_allowed = self.allowance.allows(event.kind);
+        if !is_allowed
+            && self
+                .first
+                .as_ref()
+                .is_some_and(|first| first.allows(event.kind))
+        {
+            self.refuse(LossKind::Denied, Some(event), losses);
+        }
+        is_allowed
     }
 
     pub(crate) fn admits_trace(&mut self, losses: &mut Losses) -> bool {

@@ -30,6 +30,10 @@ struct Overflows {
     status: u64,
     /// Those that want an interrupt and have not had one.
     unsignalled: u64,
+    /// Those of them that the guest has been left to run with.
+    held: u64,
+    /// Those that were held when their counter was switched off. They show again when it is on.
+    parked: u64,
 }
 
 impl Counter {
@@ -73,6 +77,7 @@ impl Bank {
     pub(crate) fn set_value(&mut self, id: CounterId, value: u64) {
         if let Some(counter) = self.counters.iter_mut().find(|counter| counter.id == id) {
             counter.value = value & COUNTER_MASK;
+            self.overflows.parked &= !id.bit();
         }
     }
 
@@ -97,6 +102,30 @@ impl Bank {
 
     pub(crate) fn mark_signalled(&mut self) {
         self.overflows.unsignalled = 0;
+    }
+
+    /// The guest is about to run, and has had whatever interrupt it may have now.
+    pub(crate) fn hold_the_rest(&mut self) {
+        self.overflows.held = self.overflows.unsignalled;
+    }
+
+    /// AMD's driver expects an overflow's interrupt before it has switched the counter off, and
+    /// warns of one that comes later.
+    pub(crate) fn switch(&mut self, id: CounterId, is_on: bool) {
+        let Overflows {
+            status,
+            unsignalled,
+            held,
+            parked,
+        } = &mut self.overflows;
+        let moved = id.bit() & if is_on { *parked } else { *held & *unsignalled };
+        for (mask, is_set) in [(status, is_on), (unsignalled, is_on), (parked, !is_on)] {
+            *mask = if is_set {
+                *mask | moved
+            } else {
+                *mask & !moved
+            };
+        }
     }
 
     pub(crate) fn events(&self) -> impl Iterator<Item = Event> + Clone {

@@ -156,6 +156,23 @@ impl EventKind {
         Self::named(vendor).find(|kind| kind.to_string().eq_ignore_ascii_case(name))
     }
 
+    /// What a select register of this vendor's has for it, if we know.
+    pub fn encoding(self, vendor: Vendor) -> Option<u64> {
+        match self {
+            Self::Architectural(event) => {
+                let known = crate::model::known_events(vendor)
+                    .iter()
+                    .find(|(known, _)| *known == event);
+                known.map(|&(_, encoding)| encoding)
+            }
+            Self::Raw {
+                vendor: own,
+                config,
+            } => (own == vendor).then_some(config),
+            Self::Generic(_) | Self::Cache(_) => None,
+        }
+    }
+
     pub(crate) fn generic(number: u64) -> Option<Self> {
         let number = number.try_into().ok()?;
         generic_name(number).map(|_| Self::Generic(number))

@@ -112,11 +112,6 @@ impl Multiplexer {
         self.gate.admits(event, others, &mut self.losses)
     }
 
-    /// Whether it may be counted at all, be there room or not.
-    pub(crate) fn admits_kind(&mut self, event: Event) -> bool {
-        self.gate.allowance.allows(event.kind) || self.admits(event, 0)
-    }
-
     pub(crate) fn admits_trace(&mut self) -> bool {
         self.gate.admits_trace(&mut self.losses)
     }

@@ -111,6 +111,7 @@ impl Vpmu {
             sink.raise()?;
         }
         let retry = self.interrupt(now, sink)?;
+        self.bank.hold_the_rest();
         self.mux
             .set_alarms(|event| self.bank.distance_to_interrupt(event));
         self.mux.gate.charge(self.bank.running.into(), now);

@@ -10,7 +10,7 @@ pub(crate) mod stats;
 use std::sync::Arc;
 
 use kvm_bindings::{CpuId, Msrs, kvm_msr_entry};
-use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
+use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
 
 use crate::config::Exit;
 use crate::devices::Bus;
@@ -70,6 +70,13 @@ pub(crate) fn set_msr(vcpu: &VcpuFd, index: u32, data: u64) -> Result<bool> {
 pub(crate) fn get_msr(vcpu: &VcpuFd, index: u32) -> Result<u64> {
     let mut msrs = one_msr(index, 0)?;
     vcpu.get_msrs(&mut msrs).to("read an MSR")?;
+    Ok(msrs.as_slice()[0].data)
+}
+
+/// What KVM supports of a register that describes the CPU.
+pub(crate) fn feature_msr(kvm: &Kvm, index: u32) -> Result<u64> {
+    let mut msrs = one_msr(index, 0)?;
+    kvm.get_msrs(&mut msrs).to("read a feature MSR")?;
     Ok(msrs.as_slice()[0].data)
 }
 

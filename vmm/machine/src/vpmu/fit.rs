@@ -47,11 +47,7 @@ impl Fit {
         model: Model,
         lease: Option<&Lease>,
     ) -> Result<Self, Error> {
-        if lease.is_some_and(|lease| !lease.is_connected()) {
-            return Err(Error::Quota(
-                "this host's broker is down; start `tallyvm broker`".into(),
-            ));
-        }
+        lease.map_or(Ok(()), check_broker)?;
         let terms = lease.map(Lease::terms);
         let allowance = (terms.as_ref()).map_or_else(Allowance::default, |terms| {
             terms.allowance(tenancy::vendor())
@@ -61,7 +57,7 @@ impl Fit {
 
         let most_fixed = match model {
             Model::Registers(vendor) => Layout::new(vendor, 0, |_| true).fixed(),
-            Model::Paravirt => 0,
+            Model::Paravirt | Model::Native => 0,
         };
         let wanted = options
             .counters
@@ -99,7 +95,7 @@ impl Fit {
                 let size = take(layout.general() + layout.fixed())?;
                 Counters::Registers(layout.within(size, options.counters.unwrap_or(0)))
             }
-            Model::Paravirt => Counters::Paravirt(take(general(0).clamp(1, MAX_COUNTERS))?),
+            _ => Counters::Paravirt(take(general(0).clamp(1, MAX_COUNTERS))?),
         };
         Ok(Self {
             can_trace: options.bts != Some(false) && allowance.branch_trace,
@@ -109,7 +105,13 @@ impl Fit {
     }
 }
 
-fn take(lease: &Lease, options: &VpmuOptions, wanted: u8) -> Result<u8, Error> {
+pub(super) fn check_broker(lease: &Lease) -> Result<(), Error> {
+    let is_down = || Error::Quota("this host's broker is down; start `tallyvm broker`".into());
+    lease.is_connected().then_some(()).ok_or_else(is_down)
+}
+
+/// Says how many counters the guest may be shown.
+pub(super) fn take(lease: &Lease, options: &VpmuOptions, wanted: u8) -> Result<u8, Error> {
     let ask = Ask {
         least: options.counters.unwrap_or(0),
         needs_bts: options.bts == Some(true),

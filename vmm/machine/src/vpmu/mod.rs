@@ -5,6 +5,7 @@ mod fit;
 mod ledger;
 mod lenient;
 mod lvtpc;
+mod native;
 mod options;
 mod paravirt;
 mod supply;
@@ -24,6 +25,7 @@ use vpmu_source::host_vendor;
 pub(crate) use driver::VcpuPmu;
 pub use ledger::{LossReport, VpmuStatus};
 pub(crate) use lenient::is_lenient;
+pub(crate) use native::Native;
 pub use options::{Model, OnLoss, SourceKind, VpmuOptions};
 
 use crate::error::{Context, Result};
@@ -53,6 +55,13 @@ pub enum Error {
     LenientKvm,
     #[error("{0}")]
     Quota(String),
+    #[error(
+        "this host's KVM has no vPMU of its own: the CPU has no PMU or is hybrid, or kvm.enable_pmu \
+         is off; leave model= out"
+    )]
+    NoNative,
+    #[error("model=native can have {0:?} counters on this host; take one of those")]
+    NativeCounters(Vec<u8>),
 }
 
 /// The model, as it has been fitted to the host.

@@ -12,6 +12,8 @@ pub enum Model {
     Registers(Vendor),
     /// A page and a doorbell, for tallyvm's own.
     Paravirt,
+    /// KVM's own.
+    Native,
 }
 
 impl fmt::Display for Model {
@@ -73,6 +75,7 @@ const MODELS: &[(&str, Model)] = &[
     ("intel", Model::Registers(Vendor::Intel)),
     ("amd", Model::Registers(Vendor::Amd)),
     ("paravirt", Model::Paravirt),
+    ("native", Model::Native),
 ];
 const SOURCES: &[(&str, SourceKind)] = &[
     ("hardware", SourceKind::Hardware),
@@ -102,6 +105,8 @@ pub enum ParseError {
     CpuOfOtherVendor,
     #[error("the amd model has no branch trace store; take model=intel or model=paravirt")]
     NoBts,
+    #[error("model=native leaves the PMU to KVM, so {0} does not apply; leave one of them out")]
+    NotNative(&'static str),
 }
 
 /// What could have been typed instead.
@@ -152,7 +157,8 @@ impl VpmuOptions {
     /// The options, for `--help`.
     pub const HELP: &str = "\
 Give the guest performance counters. OPTIONS are comma-separated:
-  model=intel|amd|paravirt       the PMU that the guest sees [default: the host's vendor]
+  model=intel|amd|paravirt|native
+                                 the PMU that the guest sees [default: the host's vendor]
   source=hardware|clock|exact    where counts come from [default: hardware, else clock]
   counters=N                     general counters per vCPU [default: what the host has free]
   cpu=skylake|sapphire-rapids    claim to be this Intel CPU [default: the host's]
@@ -179,7 +185,17 @@ Give the guest performance counters. OPTIONS are comma-separated:
         if self.bts == Some(true) && model == Model::Registers(Vendor::Amd) {
             return Err(ParseError::NoBts);
         }
+        let only_ours = [
+            ("source=", self.source.is_some()),
+            ("bts=on", self.bts == Some(true)),
+            ("follow=step", self.only_steps),
+            ("on-loss=fail", self.on_loss == OnLoss::Fail),
+        ];
         let range = match model {
+            Model::Native => match only_ours.into_iter().find(|&(_, is_given)| is_given) {
+                Some((option, _)) => return Err(ParseError::NotNative(option)),
+                None => 1..=u8::MAX,
+            },
             Model::Registers(vendor) => Layout::general_range(vendor),
             Model::Paravirt => 1..=paravirt::MAX_COUNTERS,
         };
@@ -270,7 +286,8 @@ mod tests {
     fn mistakes_get_a_remedy() {
         assert!(complaint("modle=amd").ends_with("did you mean `model`?"));
         assert!(complaint("source=hardwear").ends_with("did you mean `hardware`?"));
-        assert!(complaint("model=arm64").ends_with("choose from: intel, amd, paravirt"));
+        assert!(complaint("model=arm64").ends_with("choose from: intel, amd, paravirt, native"));
+        assert!(complaint("model=native,source=clock").contains("source= does not apply"));
         assert!(complaint("model=amd,counters=7").contains("1 to 6"));
         assert!(complaint("model=paravirt,counters=17").contains("1 to 16"));
         assert!(complaint("model=amd,bts=on").contains("model=intel"));

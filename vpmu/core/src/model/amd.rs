@@ -100,7 +100,9 @@ impl Model for Amd {
         let counters = value & self.layout.counter_bits();
         match self.decode(msr)? {
             Register::Select(index) => {
-                self.selects[usize::from(index)].0 = value & EventSelect::AMD_VALID;
+                let select = EventSelect(value & EventSelect::AMD_VALID);
+                self.selects[usize::from(index)] = select;
+                bank.switch(CounterId::General(index), select.is_enabled());
             }
             Register::Counter(index) => bank.set_value(CounterId::General(index), value),
             Register::GlobalControl => self.global_control = counters,

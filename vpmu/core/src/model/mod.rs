@@ -5,7 +5,7 @@ pub(crate) mod intel;
 mod select;
 
 use crate::bank::{Bank, Program};
-use crate::event::{EventKind, Vendor};
+use crate::event::{Architectural, EventKind, Vendor};
 use crate::layout::{CounterId, Layout};
 use crate::store::BranchStore;
 
@@ -44,16 +44,20 @@ pub(crate) fn new(layout: Layout) -> Box<dyn Model> {
     }
 }
 
-/// The event that perf means by this raw configuration.
-pub(crate) fn raw_event(vendor: Vendor, config: u64) -> Option<EventKind> {
-    let known: &[_] = match vendor {
+/// The vendor's encodings of architectural events.
+pub(crate) fn known_events(vendor: Vendor) -> &'static [(Architectural, u64)] {
+    match vendor {
         Vendor::Intel => &intel::EVENTS,
         Vendor::Amd => &amd::EVENTS,
-    };
+    }
+}
+
+/// The event that perf means by this raw configuration.
+pub(crate) fn raw_event(vendor: Vendor, config: u64) -> Option<EventKind> {
     let select = select::EventSelect(config);
     select
         .is_raw_event(vendor)
-        .then(|| select.kind(vendor, known))
+        .then(|| select.kind(vendor, known_events(vendor)))
 }
 
 /// The place of `msr` among the `count` registers from `base` on.

@@ -40,6 +40,10 @@ impl EventSelect {
         self.0 & !valid == 0
     }
 
+    pub(super) fn is_enabled(self) -> bool {
+        self.0 & Self::ENABLE != 0
+    }
+
     pub(super) fn kind(self, vendor: Vendor, known: &[(Architectural, u64)]) -> EventKind {
         let config = self.0 & (Self::CONFIG | Self::EVENT_HIGH);
         match known.iter().find(|&&(_, encoding)| encoding == config) {

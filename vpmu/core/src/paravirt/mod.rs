@@ -274,7 +274,7 @@ fn obey(
     match command {
         Command::Probe(event) => {
             let event = event.decode(vendor)?;
-            let is_countable = mux.admits_kind(event) && mux.can_count(event);
+            let is_countable = mux.gate.offers(event, &mut mux.losses) && mux.can_count(event);
             is_countable.then_some(()).ok_or(Refusal::Unsupported)
         }
         Command::Start(start) => {

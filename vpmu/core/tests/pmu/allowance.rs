@@ -109,3 +109,26 @@ fn a_storm_is_held_to_the_lower_cap() {
         assert!(rig.vpmu.consumption().held_back > u64::from(expected) / 2);
     }
 }
+
+#[test]
+fn a_held_interrupt_waits_while_its_counter_is_off() {
+    let select = RUN | INSTRUCTIONS | INTERRUPT;
+    for (is_reloaded, interrupts) in [(false, 1), (true, 0)] {
+        let none = Allowance {
+            interrupts_per_second: 0,
+            ..Default::default()
+        };
+        let mut rig = rig(none, &[select]);
+        rig.preset(0, (1 << 48) - 1);
+        rig.run(10);
+        rig.select(0, 0);
+        rig.vpmu.set_allowance(Allowance::default());
+        rig.enter();
+        assert_eq!((rig.apic.interrupts, rig.status()), (0, 0));
+        if is_reloaded {
+            rig.preset(0, 0);
+        }
+        rig.select(0, select);
+        assert_eq!(rig.apic.interrupts, interrupts);
+    }
+}

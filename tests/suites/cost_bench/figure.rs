@@ -1,0 +1,95 @@
+//! Turns measurements into medians, and prints them.
+
+use serde_json::{Value, json};
+
+use crate::subject::Cost;
+
+/// What the timers' ticks cost in a second. An emulated CPU gets a great many for each instruction.
+#[derive(Clone, Copy)]
+pub(crate) struct Ticks(Cost);
+
+impl Ticks {
+    /// From a guest that only spins, a million instructions a unit.
+    pub(crate) fn of(spin: &[Cost], own_instructions: f64) -> Self {
+        let per_second = |cost: &Cost| {
+            Cost {
+                instructions: cost.instructions - own_instructions,
+                ..*cost
+            } / cost.seconds
+        };
+        let rates = Figure::of(&Vec::from_iter(spin.iter().map(per_second))).median;
+        Self(Cost {
+            instructions: rates.instructions,
+            exits: rates.exits,
+            ..Cost::default()
+        })
+    }
+
+    pub(crate) fn leave_out(self, costs: Vec<Cost>) -> Vec<Cost> {
+        let without = |cost: Cost| cost.zip(self.0, |all, rate| all - rate * cost.seconds);
+        costs.into_iter().map(without).collect()
+    }
+}
+
+pub(crate) struct Figure {
+    pub(crate) median: Cost,
+    /// The largest less the smallest.
+    spread: Cost,
+}
+
+impl Figure {
+    /// The last run is the one in which exits were traced.
+    pub(crate) fn of(costs: &[Cost]) -> Self {
+        let (traced, runs) = costs.split_last().unwrap();
+        let pick = |place: usize| {
+            let nth = |field: fn(&Cost) -> f64| {
+                let mut values = Vec::from_iter(runs.iter().map(field));
+                values.sort_by(f64::total_cmp);
+                values[place]
+            };
+            Cost {
+                instructions: nth(|cost| cost.instructions),
+                cycles: nth(|cost| cost.cycles),
+                seconds: nth(|cost| cost.seconds),
+                nmis: nth(|cost| cost.nmis),
+                ..*traced
+            }
+        };
+        Self {
+            median: pick(runs.len() / 2),
+            spread: pick(runs.len() - 1) - pick(0),
+        }
+    }
+
+    pub(crate) const HEADINGS: &str =
+        "instructions   spread  ratio    exits  to user  microseconds   spread      cycles";
+
+    /// `peer` is the peer's instructions.
+    pub(crate) fn row(&self, peer: f64) -> String {
+        let Self { median, spread } = self;
+        let row = format!(
+            "{:12.0} {:8.0} {:6.3} {:8.2} {:8.2} {:13.0} {:8.0} {:11.0}",
+            median.instructions,
+            spread.instructions,
+            median.instructions / peer,
+            median.exits,
+            median.user_exits,
+            1e6 * median.seconds,
+            1e6 * spread.seconds,
+            median.cycles,
+        );
+        row.replace("NaN", "  -")
+    }
+
+    pub(crate) fn json(&self, peer: f64) -> Value {
+        let both = |field: fn(&Cost) -> f64| json!({ "median": field(&self.median), "spread": field(&self.spread) });
+        json!({
+            "instructions": both(|cost| cost.instructions),
+            "cycles": both(|cost| cost.cycles),
+            "seconds": both(|cost| cost.seconds),
+            "exits": self.median.exits,
+            "exits_to_user_space": self.median.user_exits,
+            "ratio": self.median.instructions / peer,
+        })
+    }
+}

@@ -1,0 +1,249 @@
+//! What each vPMU costs, beside KVM's own under QEMU. `docs/cost.md` has the method.
+//!
+//! `TALLYVM_BENCH` may list the only subjects and kinds of work to measure, as in `qemu,amd,sample`.
+
+#![allow(clippy::unwrap_used)]
+
+mod figure;
+mod subject;
+
+use std::collections::HashMap;
+use std::process::ExitCode;
+use std::{env, fs};
+
+use serde_json::{Map, Value, json};
+use tallyvm_images::lab::Flavour;
+use tallyvm_images::{Cache, Kernel, initramfs};
+use tallyvm_tests::host::{self, Setting};
+use tallyvm_tests::perf::RECORD;
+use tallyvm_tests::profile::Watcher;
+use tallyvm_tests::{BENCH_FOLDER, Needs, Place, run_suite, tests};
+
+use figure::{Figure, Ticks};
+use subject::{Cost, Subject};
+
+const PEER: &str = "qemu";
+const SUBJECTS: [&str; 11] = [
+    PEER,
+    "off",
+    "native",
+    "intel",
+    "amd",
+    "paravirt",
+    "intel+kmod",
+    "amd+kmod",
+    "paravirt+kmod",
+    "8-vcpus",
+    "profiler",
+];
+const STAT: &str = "perf stat -o /dev/null -e cycles,instructions,branches,branch-misses";
+/// Of the host's profiler, in millions of instructions.
+const HOST_PERIOD: f64 = 2.0;
+
+struct Work {
+    name: &'static str,
+    tool: String,
+    /// What is done under the tool, and what without it for comparison.
+    work: [&'static str; 2],
+}
+
+fn works() -> [Work; 5] {
+    let work = |name, tool: &str, work| Work {
+        tool: tool.into(),
+        name,
+        work,
+    };
+    let ten = "cycles:u,instructions:u,branches:u,branch-misses:u,cycles:k,instructions:k,\
+               branches:k,branch-misses:k,cycles,instructions";
+    [
+        work("switch", STAT, ["switch"; 2]),
+        work(
+            "switch-away",
+            &format!("{STAT} --no-inherit"),
+            ["switch"; 2],
+        ),
+        work(
+            "sample",
+            &format!("{RECORD} -e instructions:u -c 1000003"),
+            ["spin"; 2],
+        ),
+        work(
+            "multiplex",
+            &format!("{RECORD} -e {ten} -c 20000003"),
+            ["spin"; 2],
+        ),
+        work("read", "", ["read", "read-clock"]),
+    ]
+}
+
+/// Whether `name`, one of `all`, is to be measured.
+fn is_chosen(name: &str, all: &[&str]) -> bool {
+    let chosen = env::var("TALLYVM_BENCH").unwrap_or_default();
+    let mut chosen = chosen
+        .split(',')
+        .filter(|word| all.contains(word))
+        .peekable();
+    chosen.peek().is_none() || chosen.any(|word| word == name)
+}
+
+fn main() -> ExitCode {
+    run_suite(Place::Benchmark, || {
+        // A lab could not fetch the headers, and building is no part of a launch.
+        let cache = Cache::open().unwrap();
+        initramfs::build_for_paravirt(&cache, &Kernel::find_default(&cache).unwrap()).unwrap();
+        tests![Needs::Counters: costs]
+    })
+}
+
+#[derive(Default)]
+struct Results {
+    json: Map<String, Value>,
+    /// The peer's instructions, by work.
+    peer: HashMap<String, f64>,
+}
+
+impl Results {
+    fn add(&mut self, subject: &str, work: &str, costs: &[Cost]) {
+        let figure = Figure::of(costs);
+        if subject == PEER {
+            self.peer.insert(work.into(), figure.median.instructions);
+        }
+        let peer = self.peer.get(work).copied().unwrap_or(f64::NAN);
+        println!("{subject:14} {work:12} {}", figure.row(peer));
+        self.json.entry(subject).or_insert(json!({}))[work] = figure.json(peer);
+    }
+}
+
+fn costs() {
+    let has_global_control = fs::read_to_string("/proc/cpuinfo")
+        .unwrap()
+        .contains("perfmon_v2");
+    let name = if has_global_control {
+        "perfmon-v2"
+    } else {
+        "no-perfmon-v2"
+    };
+    println!(
+        "\nThe extra cost of one unit, on a host with {name}\n{:28}{}",
+        "",
+        Figure::HEADINGS
+    );
+
+    let mut results = Results::default();
+    for subject in SUBJECTS
+        .into_iter()
+        .filter(|subject| is_chosen(subject, &SUBJECTS))
+    {
+        let (model, wants_module) = subject
+            .strip_suffix("+kmod")
+            .map_or((subject, false), |model| (model, true));
+        if wants_module && !host::has_module() {
+            println!("{subject:14} skipped: the host's module is not loaded");
+            continue;
+        }
+        // The sixth counter is the benchmark's own.
+        let _five = (wants_module && Flavour::current().is_some()).then(|| Setting::reservation(5));
+        let hide = "unshare --mount sh -c 'mount --bind /dev/null /dev/vpmu-host; exec \"$@\"' -";
+        let run = format!(
+            "{} tallyvm run --name bench",
+            if host::has_module() && !wants_module {
+                hide
+            } else {
+                ""
+            }
+        );
+        let vmm = match model {
+            PEER => "tallyvm lab --peer --cpus 1 --memory 1G".into(),
+            "off" | "profiler" => format!("{run} --cpus 1"),
+            "8-vcpus" => format!("{run} --cpus 8 --vpmu=model=amd"),
+            "native" => format!("{run} --cpus 1 --vpmu=model=native"),
+            "intel" => format!("{run} --cpus 1 --vpmu=model=intel,counters=4"),
+            _ => format!("{run} --cpus 1 --vpmu=model={model},counters=6"),
+        };
+        measure(subject, &format!("{vmm} 2>/dev/null"), &mut results);
+    }
+    let report = json!({ "version": 1, "host": name, "emulated": Flavour::current().is_some(), "subjects": results.json });
+    let path = format!("{BENCH_FOLDER}/costs-{name}.json");
+    fs::write(&path, serde_json::to_string_pretty(&report).unwrap()).unwrap();
+    println!("The same is in {path}");
+}
+
+fn measure(name: &str, vmm: &str, results: &mut Results) {
+    let is_profiled = name == "profiler";
+    let mut subject = Subject::boot(vmm, !is_profiled);
+    let spin = subject.measure("", "spin");
+    let ticks = Ticks::of(&spin, if is_profiled { 0.0 } else { 1e6 });
+    let mut plain = HashMap::from([("spin", ticks.leave_out(spin))]);
+    if is_profiled {
+        let period = (HOST_PERIOD * 1e6) as u64 + 3;
+        let _recorder = Watcher::record(&format!("bench -e instructions -c {period}"));
+        let costs = ticks.leave_out(subject.measure("", "spin")).into_iter();
+        return results.add(
+            name,
+            "host-sample",
+            &Vec::from_iter(costs.map(|cost| cost / (1.0 / HOST_PERIOD))),
+        );
+    }
+
+    let works = works();
+    let names = works.each_ref().map(|work| work.name);
+    let has = |work: &Work| match name {
+        "off" => work.name == "switch",
+        "8-vcpus" => work.name == "read",
+        _ => true,
+    };
+    for work in works
+        .iter()
+        .filter(|work| has(work) && is_chosen(work.name, &names))
+    {
+        let [counted, compared] = work.work;
+        let plain = plain
+            .entry(compared)
+            .or_insert_with(|| ticks.leave_out(subject.measure("", compared)));
+        if work.name == "switch" {
+            results.add(name, "unused", plain);
+        }
+        if name != "off" {
+            let plain = Figure::of(plain).median;
+            let extra = ticks
+                .leave_out(subject.measure(&work.tool, counted))
+                .into_iter()
+                .map(|cost| cost - plain);
+            // A VMM that holds an interrupt back must not look the cheaper for it.
+            let per_sample = |cost: Cost| {
+                if work.name == "sample" {
+                    cost / cost.nmis
+                } else {
+                    cost
+                }
+            };
+            results.add(name, work.name, &Vec::from_iter(extra.map(per_sample)));
+        }
+    }
+    let launch = Cost {
+        exits: f64::NAN,
+        user_exits: f64::NAN,
+        ..subject.launch
+    };
+    results.add(name, "launch", &[launch; 2]);
+    if name == "amd" {
+        let servers = host::children(subject.pid()).into_iter().map(own_memory);
+        let memory =
+            json!({ "vmm": own_memory(subject.pid()), "file_servers": Vec::from_iter(servers) });
+        println!("{name:14} KiB beyond guest RAM: {memory}");
+        results.json[name]["memory_kib"] = memory;
+    }
+}
+
+/// What is resident, but for the guest's RAM, which is shared memory.
+fn own_memory(pid: u32) -> Value {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let [private, mapped] = ["RssAnon:", "RssFile:"].map(|field| {
+        let value = status
+            .lines()
+            .find_map(|line| line.strip_prefix(field))
+            .unwrap();
+        value.trim().trim_end_matches(" kB").parse::<u64>().unwrap()
+    });
+    json!({ "private": private, "mapped_files": mapped })
+}
