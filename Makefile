@@ -7,7 +7,7 @@ export PATH := $(shell scripts/setup.sh --path)
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 TALLYVM := $(TARGET)/release/tallyvm
 
-.PHONY: build demo test test-hosts check bench install
+.PHONY: build demo test test-hosts check bench soak fuzz deb install
 .NOTPARALLEL:
 
 build:
@@ -30,7 +30,7 @@ check:
 	@scripts/setup.sh check
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	shellcheck .ci/run scripts/*.sh
+	shellcheck .ci/run scripts/*.sh dist/postinst dist/prerm
 	cargo test --locked --workspace --exclude tallyvm-tests
 	cargo test --locked -p tallyvm-tests --test kmod_lint
 
@@ -52,6 +52,21 @@ bench: build
 	TALLYVM=$(TALLYVM) cargo test --locked -p tallyvm-tests \
 	    --test broker_bench --test cost_bench --test follower_bench --test module_bench -- --nocapture
 
+soak: build
+	@scripts/setup.sh test
+	TALLYVM=$(TALLYVM) cargo test --locked -p tallyvm-tests --test soak -- --nocapture
+
+# SECONDS for each of TARGETS, or of all.
+SECONDS ?= 180
+fuzz:
+	@scripts/setup.sh build
+	@scripts/setup.sh fuzz
+	scripts/fuzz.sh $(SECONDS) $(TARGETS)
+
+deb: build
+	scripts/deb.sh $(TALLYVM) $(TARGET)
+
 # Under sudo this installs what `make` built, since root seldom has a Rust toolchain.
 install: $(if $(and $(SUDO_USER),$(wildcard $(TALLYVM))),,build)
 	install -D -m 755 $(TALLYVM) $(DESTDIR)$(PREFIX)/bin/tallyvm
+	$(TALLYVM) manuals $(DESTDIR)$(PREFIX)/share

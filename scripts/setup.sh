@@ -1,11 +1,12 @@
 #!/bin/sh
 # Installs what a make target needs, and says nothing when nothing is missing.
 #
-#   setup.sh build|check|demo|test
+#   setup.sh build|check|demo|test|fuzz
 #   setup.sh --path      prints the PATH on which the right cargo is, or will be, found
 set -eu
 
 scripts=$(dirname "$0")
+tools=${CARGO_TARGET_DIR:-$scripts/../target}/tools
 rust_version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$scripts/../Cargo.toml")
 cargo_bin=${CARGO_HOME:-$HOME/.cargo}/bin
 
@@ -63,7 +64,6 @@ pprof_package() {
 
 # Installed, these would start servers. The tests need only their programs.
 unpack_servers() {
-    tools=${CARGO_TARGET_DIR:-$scripts/../target}/tools
     command -v apt-get >/dev/null || return 0
     [ -x "$tools/usr/bin/etcd" ] && [ -x "$tools/usr/bin/promtool" ] && return
 
@@ -77,6 +77,15 @@ unpack_servers() {
             dpkg -x "$package" . && rm "$package"
         done
     )
+}
+
+make_debian_root() {
+    if [ -f "$tools/debian.img" ] || ! grep -qx 'VERSION_CODENAME=bookworm' /etc/os-release; then
+        return 0
+    fi
+    say "making a Debian root with debootstrap"
+    as_root rm -rf "$tools/debian" "$tools/debian.partial"
+    as_root "$scripts/debian-root.sh" "$(realpath "$tools")/debian"
 }
 
 cargo_is_recent() {
@@ -125,10 +134,15 @@ demo)
     install_packages "$(perf_package) $lab_packages"
     ;;
 test)
-    install_packages "$(perf_package) bsdutils busybox-static gdb kmod openssl util-linux $lab_packages"
+    install_packages "$(perf_package) bsdutils busybox-static debootstrap e2fsprogs gdb iproute2 kmod
+        openssl rr util-linux $lab_packages"
     unpack_servers
+    make_debian_root
+    ;;
+fuzz)
+    cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
     ;;
 *)
-    die "usage: $0 build|check|demo|test"
+    die "usage: $0 build|check|demo|test|fuzz"
     ;;
 esac

@@ -14,7 +14,7 @@ const BARE_METAL: &str = "-static -m32 -ffreestanding -nostdlib -fno-pic -fno-st
     -fno-omit-frame-pointer -mgeneral-regs-only -Wl,-Ttext-segment=0x100000,--build-id=none";
 
 /// A source with `$` in front is generated.
-const WORKLOADS: [(&str, &str, &str); 21] = [
+const WORKLOADS: [(&str, &str, &str); 25] = [
     ("loop", "loop.S", NO_LIBC),
     ("pair", "pair.S", NO_LIBC),
     ("mix", "mix.S", NO_LIBC),
@@ -44,6 +44,14 @@ const WORKLOADS: [(&str, &str, &str); 21] = [
         WITH_UAPI,
     ),
     ("bare", "bare-start.S bare.c", BARE_METAL),
+    ("bare-saved", "bare-start.S bare-saved.c", BARE_METAL),
+    (
+        "bare-hostile",
+        "bare-start.S bare-hostile.c -Wl,-Ttext-segment=0x3000000",
+        BARE_METAL,
+    ),
+    ("span", "span.c", STATIC),
+    ("signals", "signals.c", "-g"),
 ];
 
 fn main() {

@@ -201,6 +201,19 @@ static void advance(CPUX86State *env, PmuCounter *counter)
     }
 }
 
+static void deliver_interrupt(CPUX86State *env)
+{
+    CPUState *cs = env_cpu(env);
+    uint32_t could_do_io = cs->can_do_io;
+
+    /* With -icount, only a block's last instruction may otherwise raise one. */
+    cs->can_do_io = 1;
+    qemu_mutex_lock_iothread();
+    apic_deliver_pmi(env_archcpu(env)->apic_state);
+    qemu_mutex_unlock_iothread();
+    cs->can_do_io = could_do_io;
+}
+
 /* Called at the start of a block once `check_at` is reached. */
 void helper_pmu_check(CPUX86State *env)
 {
@@ -219,9 +232,7 @@ void helper_pmu_check(CPUX86State *env)
         safe = MIN(safe, pmu->interrupt_at - all_retired(pmu));
     } else if (pmu->interrupt_at) {
         pmu->interrupt_at = 0;
-        qemu_mutex_lock_iothread();
-        apic_deliver_pmi(env_archcpu(env)->apic_state);
-        qemu_mutex_unlock_iothread();
+        deliver_interrupt(env);
     }
 
     for (int mode = 0; mode < PMU_MODES; mode++) {

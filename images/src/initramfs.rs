@@ -46,18 +46,43 @@ pub enum Error {
 /// Boot it with [`init::KERNEL_ARGS`]. The calling program's `main` must hand over to
 /// [`init::main`] when [`init::is_guest_init`].
 pub fn build(cache: &Cache, kernel: &Kernel) -> Result<PathBuf, Error> {
-    build_with(cache, kernel, "guest", &modules::SESSION, None)
+    build_for(cache, kernel, Needs::default())
 }
 
-/// The same, and the driver for the `paravirt` model.
-pub fn build_for_paravirt(cache: &Cache, kernel: &Kernel) -> Result<PathBuf, Error> {
+/// What a guest needs beyond a session on the host's files.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Needs {
+    /// The driver for the `paravirt` model.
+    pub paravirt: bool,
+    /// A root on a disk.
+    pub disk: bool,
+    /// A network card.
+    pub network: bool,
+}
+
+/// The same with what else the guest `needs`.
+pub fn build_for(cache: &Cache, kernel: &Kernel, needs: Needs) -> Result<PathBuf, Error> {
+    let mut drivers = match needs.disk {
+        true => modules::DISK.to_vec(),
+        false => modules::SESSION.to_vec(),
+    };
+    drivers.extend(needs.network.then_some(modules::NETWORK));
     build_with(
         cache,
         kernel,
         "guest",
-        &modules::SESSION,
-        Some(&kmod::GUEST),
+        &drivers,
+        needs.paravirt.then_some(&kmod::GUEST),
     )
+}
+
+/// The same, and the driver for the `paravirt` model.
+pub fn build_for_paravirt(cache: &Cache, kernel: &Kernel) -> Result<PathBuf, Error> {
+    let needs = Needs {
+        paravirt: true,
+        ..Needs::default()
+    };
+    build_for(cache, kernel, needs)
 }
 
 /// The same with KVM, and perhaps the host's module.
@@ -66,7 +91,7 @@ pub(crate) fn build_for_lab(
     kernel: &Kernel,
     host_kmod: bool,
 ) -> Result<PathBuf, Error> {
-    let drivers = [&modules::SESSION[..], &[modules::KVM_AMD]].concat();
+    let drivers = [&modules::SESSION[..], &[modules::KVM_AMD, modules::TAP]].concat();
     build_with(
         cache,
         kernel,
@@ -93,6 +118,7 @@ fn build_with(
             .as_bytes(),
         &cache::stamp(OWN_BINARY.as_ref()).map_err(unreadable)?,
         &kernel.identity(),
+        String::from_iter(drivers.iter().map(|driver| driver.module)).as_bytes(),
         own_module
             .as_ref()
             .map_or(&[], |path| path.as_os_str().as_bytes()),

@@ -125,6 +125,26 @@ impl Layout {
         shares.iter().enumerate().map(export).collect()
     }
 
+    /// `shares` alone, for a command on a disk.
+    pub fn on_disk(shares: &[Share]) -> Result<Self, Error> {
+        let mut layout = Self {
+            exports: Vec::new(),
+            mounts: Vec::new(),
+            cwd: "/".into(),
+        };
+        layout.add_shares(shares)?;
+        layout.mounts.sort_by(|a, b| a.path.cmp(&b.path));
+        Ok(layout)
+    }
+
+    fn add_shares(&mut self, shares: &[Share]) -> Result<(), Error> {
+        for (share, export) in shares.iter().zip(Self::shares_only(shares)?) {
+            let at = share.guest.clone().unwrap_or_else(|| export.path.clone());
+            self.add(export, at)?;
+        }
+        Ok(())
+    }
+
     fn with_home(cwd: &Path, home: Option<&Path>, shares: &[Share]) -> Result<Self, Error> {
         let mut layout = Self {
             exports: vec![Export {
@@ -135,10 +155,7 @@ impl Layout {
             mounts: Vec::new(),
             cwd: folder(cwd)?,
         };
-        for (share, export) in shares.iter().zip(Self::shares_only(shares)?) {
-            let at = share.guest.clone().unwrap_or_else(|| export.path.clone());
-            layout.add(export, at)?;
-        }
+        layout.add_shares(shares)?;
         let cwd = layout.cwd.clone();
         let too_precious = cwd == Path::new("/") || Some(&*cwd) == home;
         if !too_precious && !is_kernel_made(&cwd) && !layout.has_mount_at(&cwd) {

@@ -34,6 +34,7 @@ pub mod kernel;
 pub mod kmod;
 pub mod lab;
 pub mod layout;
+pub mod modules_disk;
 mod progress;
 pub mod session;
 mod sys;

@@ -48,6 +48,25 @@ impl Guest {
         guest
     }
 
+    /// A guest whose console has a shell on it.
+    pub fn on_console(vm: Vm) -> Self {
+        let mut guest = Self::restored(vm);
+        guest.make_console_plain();
+        guest
+    }
+
+    /// Replaces the console's shell by one that neither prompts nor edits lines.
+    pub fn make_console_plain(&mut self) {
+        self.write("exec sh -c 'stty -echo -onlcr; echo; echo @@plain; cat | sh'\n");
+        self.read_to("@@plain");
+    }
+
+    /// The same, from a snapshot.
+    pub fn restored(vm: Vm) -> Self {
+        let options = String::new();
+        Self { vm, options }
+    }
+
     pub(crate) fn options(&self) -> &str {
         &self.options
     }

@@ -111,6 +111,48 @@ pub fn is_running(pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
 }
 
+/// A number in a `status` file of /proc, such as `RssAnon`.
+pub fn status(folder: impl AsRef<Path>, field: &str) -> u64 {
+    let status = fs::read_to_string(folder.as_ref().join("status")).unwrap();
+    let value = status
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    value
+        .unwrap()
+        .trim()
+        .trim_end_matches(" kB")
+        .parse()
+        .unwrap()
+}
+
+/// A process's private memory in KiB, and its number of descriptors.
+pub fn footprint(pid: u32) -> [u64; 2] {
+    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
+    [
+        status(format!("/proc/{pid}"), "RssAnon"),
+        descriptors as u64,
+    ]
+}
+
+/// A tap with the address 192.0.2.1, until it is dropped. For labs only.
+pub struct Tap;
+
+impl Tap {
+    /// Makes `tap0`, for this user.
+    pub fn add(user: &str) -> Self {
+        sh(&format!(
+            "ip tuntap add tap0 mode tap user {user} && ip address add 192.0.2.1/24 dev tap0 && ip link set tap0 up"
+        ));
+        Self
+    }
+}
+
+impl Drop for Tap {
+    fn drop(&mut self) {
+        try_sh("ip link delete tap0");
+    }
+}
+
 /// Confines all of a process's threads to one CPU.
 pub fn move_to(pid: u32, cpu: usize) {
     let mut only = CpuSet::new();

@@ -9,6 +9,7 @@ pub mod branches;
 pub mod broker;
 mod guest;
 pub mod host;
+pub mod hostile;
 mod kernels;
 pub mod perf;
 pub mod profile;

@@ -29,7 +29,7 @@ pub enum Place {
     Skidding(u32),
     /// A lab with a PMU and the host's module, of each kernel in turn.
     EachModularHost,
-    /// This machine if it has KVM, or else such labs without PerfMonV2 and with it.
+    /// This machine if it has KVM, or else steady labs without PerfMonV2 and with it.
     Benchmark,
     /// This machine, whatever it is.
     Outside,
@@ -159,7 +159,7 @@ fn labs(place: Place) -> Vec<Command> {
             .map(|option| {
                 let mut command = lab(Flavour::Pmu, None);
                 command
-                    .args(["--host-kmod", "--share", BENCH_FOLDER])
+                    .args(["--steady", "--host-kmod", "--share", BENCH_FOLDER])
                     .args(option);
                 command
             })

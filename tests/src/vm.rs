@@ -65,7 +65,7 @@ impl Vm {
             .unwrap()
             .to_owned();
         fs::create_dir(scratch.path().join("current")).unwrap();
-        let options = format!("--name {name} --timeout 15m --summary ../summary");
+        let options = format!("--name {name} --timeout 60m --summary ../summary");
         let mut process = host::shell(&format!("exec {prefix} tallyvm run {options} {words}"))
             .current_dir(scratch.path().join("current"))
             .stdin(Stdio::piped())

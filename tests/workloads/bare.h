@@ -10,17 +10,21 @@ static inline void outb(uint16_t port, uint8_t value)
 	__asm__ volatile("outb %0, %1" : : "a"(value), "Nd"(port));
 }
 
+static inline uint8_t inb(uint16_t port)
+{
+	uint8_t value;
+
+	__asm__ volatile("inb %1, %0" : "=a"(value) : "Nd"(port));
+	return value;
+}
+
 static inline uint32_t fw_cfg(uint16_t key)
 {
 	uint32_t value = 0;
 
 	__asm__ volatile("outw %0, %1" : : "a"(key), "d"(0x510));
-	for (int shift = 0; shift < 32; shift += 8) {
-		uint8_t byte;
-
-		__asm__ volatile("inb %w1, %0" : "=a"(byte) : "d"(0x511));
-		value |= (uint32_t)byte << shift;
-	}
+	for (int shift = 0; shift < 32; shift += 8)
+		value |= (uint32_t)inb(0x511) << shift;
 	return value;
 }
 

@@ -1,8 +1,10 @@
-//! The guest's process 1: it builds the guest's world, runs one command and powers off.
+//! The guest's process 1: it builds the guest's world, runs one command and powers off. Or it
+//! hands over to a disk's own init.
 //!
 //! All that it knows of the VMM is the session's port and the virtio-fs tags.
 
 mod command;
+mod disk;
 mod system;
 
 use std::fs::{self, File};
@@ -24,6 +26,11 @@ use command::{Remote, Streams};
 /// The caller adds `console=`, and `quiet` unless someone is reading that console.
 pub const KERNEL_ARGS: &str = "panic=-1 no_timer_check tsc=reliable cryptomgr.notests \
     initcall_blacklist=jent_mod_init rcupdate.rcu_expedited=1 noreplace-smp audit=0";
+
+/// The kernel argument with which it boots the first disk, instead of serving a session.
+pub const BOOT_DISK: &str = "TALLYVM_BOOT=disk";
+/// How the line starts that it leaves on the console when it fails.
+pub const COMPLAINT: &str = "tallyvm init: ";
 
 pub(crate) const PATH: &str = "/init";
 /// The initramfs folder whose files are loaded as modules, in the order of their names.
@@ -58,12 +65,21 @@ pub fn is_guest_init() -> bool {
 
 /// Serves one session, then powers the machine off.
 pub fn main() -> ! {
-    power_off(serve())
+    let is_asked = |(name, value)| format!("{name}={value}") == BOOT_DISK;
+    let mut variables = env::vars_os()
+        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    power_off(if variables.any(is_asked) {
+        disk::boot()
+    } else {
+        serve()
+    })
 }
 
 fn power_off(result: Result<(), Error>) -> ! {
     if let Err(error) = result {
-        eprintln!("tallyvm init: {error}");
+        eprintln!("{COMPLAINT}{error}");
+        // Powering off does not wait for the serial port.
+        let _ = nix::sys::termios::tcdrain(io::stderr());
     }
     let _ = reboot(RebootMode::RB_POWER_OFF);
     // The kernel panics when init exits, which also ends the VM.
@@ -73,7 +89,7 @@ fn power_off(result: Result<(), Error>) -> ! {
 fn serve() -> Result<(), Error> {
     system::mount_early()?;
     // If the port works without the module that failed, the host gets to hear about it.
-    let modules = system::load_modules().inspect_err(|error| eprintln!("tallyvm init: {error}"));
+    let modules = system::load_modules().inspect_err(|error| eprintln!("{COMPLAINT}{error}"));
     let port = open_port().step(format_args!("open the port {PORT_NAME}"))?;
     let link = Link::new(port.try_clone().step("duplicate the port")?);
     let mut port = BufReader::with_capacity(1 << 16, port);
@@ -119,6 +135,9 @@ fn run(
     tell(link, Message::Started)?;
     let finish = running.wait()?;
     system::sync(&launch.plan.mounts)?;
+    if launch.plan.is_on_disk {
+        disk::put_away();
+    }
     Ok(finish)
 }
 

@@ -17,7 +17,7 @@ use crate::session::Plan;
 use crate::session::frame::Launch;
 use crate::sys;
 
-const NEW_ROOT: &str = "/guest";
+pub(super) const NEW_ROOT: &str = "/guest";
 
 /// perf is unrestricted, and does not lower its sample rate because handlers are slow.
 const SYSCTLS: [(&str, &str); 3] = [
@@ -45,6 +45,10 @@ pub(super) fn load_modules() -> Result<(), Error> {
 /// Leaves this process in the command's folder, in a guest that is ready for it.
 pub(super) fn prepare(launch: &Launch) -> Result<(), Error> {
     let plan = &launch.plan;
+    match plan.is_on_disk {
+        true => super::disk::mount_root().map(drop)?,
+        false => mount_overlay()?,
+    }
     switch_root()?;
     mount_kernel_folders(plan)?;
     tune(launch)?;
@@ -80,8 +84,8 @@ pub(super) fn sync(mounts: &[Mount]) -> Result<(), Error> {
     Ok(())
 }
 
-/// Moves into an overlay on the host's root.
-fn switch_root() -> Result<(), Error> {
+/// Mounts an overlay on the host's root as the new one.
+fn mount_overlay() -> Result<(), Error> {
     mount_share(ROOT_TAG, "/host".as_ref(), false)?;
     mount_new("tmpfs", "/scratch", "")?;
     for folder in ["/scratch/upper", "/scratch/work"] {
@@ -89,11 +93,20 @@ fn switch_root() -> Result<(), Error> {
     }
     // Without redirect_dir, renaming one of the host's folders fails.
     let layers = "lowerdir=/host,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on";
-    mount_new("overlay", NEW_ROOT, layers)?;
+    mount_new("overlay", NEW_ROOT, layers)
+}
 
+pub(super) fn switch_root() -> Result<(), Error> {
     // The initramfs cannot be pivoted away, and a bare chroot forbids user namespaces.
     let move_mount = |from: &str, to: &str| {
-        nix::mount::mount(Some(from), to, None::<&str>, MsFlags::MS_MOVE, None::<&str>)
+        fs::create_dir_all(to)?;
+        io::Result::Ok(nix::mount::mount(
+            Some(from),
+            to,
+            None::<&str>,
+            MsFlags::MS_MOVE,
+            None::<&str>,
+        )?)
     };
     env::set_current_dir(NEW_ROOT).step("enter the new root")?;
     move_mount("/dev", "dev").step("move /dev")?;
@@ -116,7 +129,7 @@ fn mount_kernel_folders(plan: &Plan) -> Result<(), Error> {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}")).step("fill /dev")?;
     }
     // As udev would have it, for a user in the kvm group.
-    for device in ["/dev/kvm", "/dev/fuse", "/dev/vpmu-host"] {
+    for device in ["/dev/kvm", "/dev/fuse", "/dev/net/tun", "/dev/vpmu-host"] {
         let _ = fs::set_permissions(device, Permissions::from_mode(0o666));
     }
     // A kernel may be built without these. perf reads tracepoints through the user's group.
@@ -181,7 +194,7 @@ fn make_runtime_folder(plan: &Plan) -> Result<(), Error> {
         .step("make XDG_RUNTIME_DIR")
 }
 
-fn mount_new(kind: &str, at: &str, options: &str) -> Result<(), Error> {
+pub(super) fn mount_new(kind: &str, at: &str, options: &str) -> Result<(), Error> {
     mount(kind, kind, at.as_ref(), MsFlags::empty(), options)
 }
 
@@ -191,7 +204,13 @@ fn mount_share(tag: &str, at: &Path, writable: bool) -> Result<(), Error> {
     mount(tag, "virtiofs", at, flags, "")
 }
 
-fn mount(source: &str, kind: &str, at: &Path, flags: MsFlags, options: &str) -> Result<(), Error> {
+pub(super) fn mount(
+    source: &str,
+    kind: &str,
+    at: &Path,
+    flags: MsFlags,
+    options: &str,
+) -> Result<(), Error> {
     let options = Some(options).filter(|options| !options.is_empty());
     let attach = |()| {
         Ok(nix::mount::mount(

@@ -17,10 +17,19 @@ use crate::Cache;
 /// Something that a kernel must have, built in or as a module.
 #[derive(Clone, Copy)]
 pub(crate) struct Driver {
-    module: &'static str,
+    pub(crate) module: &'static str,
     option: &'static str,
     /// A string that is in the kernel's image only if the driver is built in.
     marker: &'static str,
+    is_optional: bool,
+}
+
+/// One that the guest gets if the kernel has it.
+const fn optional(module: &'static str) -> Driver {
+    Driver {
+        is_optional: true,
+        ..driver(module, "", "")
+    }
 }
 
 const fn driver(module: &'static str, option: &'static str, marker: &'static str) -> Driver {
@@ -28,16 +37,36 @@ const fn driver(module: &'static str, option: &'static str, marker: &'static str
         module,
         option,
         marker,
+        is_optional: false,
     }
 }
 
+const PCI: Driver = driver("virtio_pci", "CONFIG_VIRTIO_PCI", "virtio-pci\0");
+
 /// What init needs for a session.
-pub(crate) const SESSION: [Driver; 4] = [
-    driver("virtio_pci", "CONFIG_VIRTIO_PCI", "virtio-pci\0"),
+pub(crate) const SESSION: [Driver; 5] = [
+    PCI,
     driver("virtio_console", "CONFIG_VIRTIO_CONSOLE", "virtio-ports\0"),
     driver("virtiofs", "CONFIG_VIRTIO_FS", "virtio-fs: "),
     driver("overlay", "CONFIG_OVERLAY_FS", "overlayfs: "),
+    optional("virtio_rng"),
 ];
+/// What it needs to boot a disk, and what a root without udev would never load.
+pub(crate) const DISK: [Driver; 10] = [
+    PCI,
+    driver("virtio_blk", "CONFIG_VIRTIO_BLK", "virtio-blk\0"),
+    // Ext4 asks for it by name, so that no module depends on it.
+    optional("crc32c_generic"),
+    driver("ext4", "CONFIG_EXT4_FS", "EXT4-fs"),
+    optional("virtio_console"),
+    optional("virtiofs"),
+    optional("overlay"),
+    optional("virtio_rng"),
+    optional("button"),
+    optional("evdev"),
+];
+pub(crate) const NETWORK: Driver = driver("virtio_net", "CONFIG_VIRTIO_NET", "virtio_net\0");
+pub(crate) const TAP: Driver = optional("tun");
 pub(crate) const KVM_AMD: Driver = driver("kvm_amd", "CONFIG_KVM_AMD", "kvm_amd.nested\0");
 
 /// Why a kernel lacks a driver.
@@ -77,6 +106,15 @@ pub(crate) fn resolve(
     let Some(folder) = kernel.modules() else {
         return check_built_in(cache, kernel, drivers).map(|()| Vec::new());
     };
+    resolve_in(folder, drivers)
+}
+
+/// The modules in `folder` that it takes to mount a file system of this kind, if it has them.
+pub(crate) fn for_file_system(folder: &Path, kind: &'static str) -> Result<Vec<Module>, Error> {
+    resolve_in(folder, &[optional(kind)])
+}
+
+fn resolve_in(folder: &Path, drivers: &[Driver]) -> Result<Vec<Module>, Error> {
     let built_in = fs::read_to_string(folder.join("modules.builtin")).unwrap_or_default();
     let mut resolver = Resolver {
         folder,
@@ -86,7 +124,9 @@ pub(crate) fn resolve(
     };
     (resolver.index(folder)).map_err(|error| Error::Read(folder.into(), error))?;
     for driver in drivers {
-        resolver.require(driver.module, driver)?;
+        if !driver.is_optional || resolver.files.contains_key(driver.module) {
+            resolver.require(driver.module, driver)?;
+        }
     }
     Ok(resolver.order)
 }
@@ -95,6 +135,7 @@ fn check_built_in(cache: &Cache, kernel: &Kernel, drivers: &[Driver]) -> Result<
     let elf = kernel.elf(cache)?;
     let image = fs::read(&elf).map_err(|error| Error::Read(elf, error))?;
     let missing: Vec<_> = (drivers.iter())
+        .filter(|driver| !driver.is_optional)
         .filter(|driver| memmem::find(&image, driver.marker.as_bytes()).is_none())
         .map(|driver| driver.option)
         .collect();

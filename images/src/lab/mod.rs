@@ -117,6 +117,8 @@ pub struct Config {
     pub kernel: Option<PathBuf>,
     /// Whether its PMU has PerfMonV2's global control.
     pub perfmon_v2: bool,
+    /// Whether its clock counts instructions, at one a nanosecond. It then has one CPU.
+    pub is_steady: bool,
     /// Makes it no lab, but a guest of this host's KVM with KVM's own vPMU: the peer in benchmarks.
     pub is_peer: bool,
     /// Whether to load the host's module.
@@ -138,6 +140,7 @@ impl Config {
             memory: 4 << 30,
             kernel: None,
             perfmon_v2: false,
+            is_steady: false,
             is_peer: false,
             host_kmod: false,
             shares: Vec::new(),

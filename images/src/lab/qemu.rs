@@ -77,6 +77,7 @@ impl Machine<'_> {
                 ],
             ),
             Flavour::Plain => (TCG, [KERNEL_ARGS, PLAIN_KERNEL_ARGS]),
+            Flavour::Pmu if config.is_steady => ("tcg", [KERNEL_ARGS, ""]),
             Flavour::Pmu => (TCG, [KERNEL_ARGS, ""]),
         };
         let mut command = Command::new(self.program);
@@ -106,6 +107,9 @@ impl Machine<'_> {
         if config.flavour == Flavour::Pmu {
             command.args(FIRMWARE.iter().flat_map(|folder| ["-L", folder]));
         }
+        if config.is_steady {
+ command.args(["-icount", "shift=0"]);
+ }
         Ok(command)
     }
 
@@ -159,6 +163,7 @@ impl Qemu {
             let (server, socket) = Server::spawn(&tallyvm_share::Export {
                 path: export.path.clone(),
                 writable: export.writable,
+                is_jailed: true,
             })?;
             let device = format!("vhost-user-fs-pci,tag={},queue-size=1024", export.tag);
             add_device(&mut command, &device, socket);

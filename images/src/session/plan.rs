@@ -25,6 +25,8 @@ pub struct Plan {
     pub umask: u32,
     /// The guest's host name.
     pub hostname: String,
+    /// Whether the root is the first disk, rather than the host's files.
+    pub is_on_disk: bool,
     /// Folders of the root that are to be empty.
     pub hidden: Vec<String>,
     /// What to mount on top of the root, in order.
@@ -49,10 +51,32 @@ impl Plan {
             umask: umask().unwrap_or(0o022),
             hostname: "tallyvm".into(),
             mounts: layout.mounts.clone(),
+            is_on_disk: false,
             hidden: Vec::new(),
             symlinks: Vec::new(),
             sysctls: Vec::new(),
         }
+    }
+
+    /// Runs `command` as root in the first disk's root, with nothing of this process but `TERM`.
+    pub fn on_disk(command: Vec<OsString>, mounts: Vec<Mount>) -> Self {
+        let mut plan = Self {
+            cwd: "/".into(),
+            umask: 0o022,
+            hostname: "tallyvm".into(),
+            is_on_disk: true,
+            command,
+            mounts,
+            ..Self::default()
+        };
+        plan.set_var(
+            "PATH",
+            "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+        );
+        plan.set_var("HOME", "/root");
+        plan.env
+            .extend(env::var_os("TERM").map(|term| ("TERM".into(), term)));
+        plan
     }
 
     /// The value of one of the command's environment variables.

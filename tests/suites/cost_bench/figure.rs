@@ -4,33 +4,6 @@ use serde_json::{Value, json};
 
 use crate::subject::Cost;
 
-/// What the timers' ticks cost in a second. An emulated CPU gets a great many for each instruction.
-#[derive(Clone, Copy)]
-pub(crate) struct Ticks(Cost);
-
-impl Ticks {
-    /// From a guest that only spins, a million instructions a unit.
-    pub(crate) fn of(spin: &[Cost], own_instructions: f64) -> Self {
-        let per_second = |cost: &Cost| {
-            Cost {
-                instructions: cost.instructions - own_instructions,
-                ..*cost
-            } / cost.seconds
-        };
-        let rates = Figure::of(&Vec::from_iter(spin.iter().map(per_second))).median;
-        Self(Cost {
-            instructions: rates.instructions,
-            exits: rates.exits,
-            ..Cost::default()
-        })
-    }
-
-    pub(crate) fn leave_out(self, costs: Vec<Cost>) -> Vec<Cost> {
-        let without = |cost: Cost| cost.zip(self.0, |all, rate| all - rate * cost.seconds);
-        costs.into_iter().map(without).collect()
-    }
-}
-
 pub(crate) struct Figure {
     pub(crate) median: Cost,
     /// The largest less the smallest.

@@ -19,7 +19,7 @@ use tallyvm_tests::perf::RECORD;
 use tallyvm_tests::profile::Watcher;
 use tallyvm_tests::{BENCH_FOLDER, Needs, Place, run_suite, tests};
 
-use figure::{Figure, Ticks};
+use figure::Figure;
 use subject::{Cost, Subject};
 
 const PEER: &str = "qemu";
@@ -171,20 +171,16 @@ fn costs() {
 fn measure(name: &str, vmm: &str, results: &mut Results) {
     let is_profiled = name == "profiler";
     let mut subject = Subject::boot(vmm, !is_profiled);
-    let spin = subject.measure("", "spin");
-    let ticks = Ticks::of(&spin, if is_profiled { 0.0 } else { 1e6 });
-    let mut plain = HashMap::from([("spin", ticks.leave_out(spin))]);
     if is_profiled {
+        let plain = Figure::of(&subject.measure("", "spin")).median;
         let period = (HOST_PERIOD * 1e6) as u64 + 3;
         let _recorder = Watcher::record(&format!("bench -e instructions -c {period}"));
-        let costs = ticks.leave_out(subject.measure("", "spin")).into_iter();
-        return results.add(
-            name,
-            "host-sample",
-            &Vec::from_iter(costs.map(|cost| cost / (1.0 / HOST_PERIOD))),
-        );
+        let costs = subject.measure("", "spin").into_iter();
+        let per_sample = costs.map(|cost| (cost - plain) / (1.0 / HOST_PERIOD));
+        return results.add(name, "host-sample", &Vec::from_iter(per_sample));
     }
 
+    let mut plain = HashMap::new();
     let works = works();
     let names = works.each_ref().map(|work| work.name);
     let has = |work: &Work| match name {
@@ -199,15 +195,13 @@ fn measure(name: &str, vmm: &str, results: &mut Results) {
         let [counted, compared] = work.work;
         let plain = plain
             .entry(compared)
-            .or_insert_with(|| ticks.leave_out(subject.measure("", compared)));
+            .or_insert_with(|| subject.measure("", compared));
         if work.name == "switch" {
             results.add(name, "unused", plain);
         }
         if name != "off" {
             let plain = Figure::of(plain).median;
-            let extra = ticks
-                .leave_out(subject.measure(&work.tool, counted))
-                .into_iter()
+            let extra = subject.measure(&work.tool, counted).into_iter()
                 .map(|cost| cost - plain);
             // A VMM that holds an interrupt back must not look the cheaper for it.
             let per_sample = |cost: Cost| {
@@ -237,13 +231,6 @@ fn measure(name: &str, vmm: &str, results: &mut Results) {
 
 /// What is resident, but for the guest's RAM, which is shared memory.
 fn own_memory(pid: u32) -> Value {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let [private, mapped] = ["RssAnon:", "RssFile:"].map(|field| {
-        let value = status
-            .lines()
-            .find_map(|line| line.strip_prefix(field))
-            .unwrap();
-        value.trim().trim_end_matches(" kB").parse::<u64>().unwrap()
-    });
-    json!({ "private": private, "mapped_files": mapped })
+    let [private, mapped] = ["RssAnon", "RssFile"].map(|field| host::status(format!("/proc/{pid}"), field));
+json!({ "private": private, "mapped_files": mapped })
 }

@@ -9,9 +9,12 @@ use tallyvm_images::lab::Flavour;
 use tallyvm_tests::host;
 use vpmu_perf::{Event, Scope, abi};
 
-/// Fixed costs cancel, so the smaller size need only be long enough to calibrate.
-const SHORTEST_RUN: Duration = Duration::from_millis(120);
-const LARGER: u64 = 5;
+/// The smaller size takes at least this long. The lab's clock is steady, and a real host's needs more.
+const SHORTEST_RUN: Duration = Duration::from_millis(3);
+const LONGER_ON_SILICON: u32 = 50;
+/// Spinning is quick to emulate, and must span many samples and turns of the multiplexer.
+const FEWEST_SPINS: u64 = 40;
+const LARGER: u64 = 4;
 const REPEATS: usize = 3;
 
 /// What was spent.
@@ -151,9 +154,10 @@ impl Subject {
     /// cost, so they have a run of their own, which comes last.
     pub(crate) fn measure(&mut self, tool: &str, work: &str) -> Vec<Cost> {
         self.tell(&format!("{tool} costs; echo done 0"), Instant::now());
-        let mut small = 8;
-        self.run(work, small);
-        while self.run(work, small).seconds < SHORTEST_RUN.as_secs_f64() {
+        let shortest = SHORTEST_RUN * Flavour::current().map_or(LONGER_ON_SILICON, |_| 1);
+        let mut small = if work == "spin" { FEWEST_SPINS } else { 16 };
+        let fixed = [(); 2].map(|()| self.run(work, 8).seconds)[1];
+        while self.run(work, small).seconds < fixed + shortest.as_secs_f64() {
             small *= 2;
         }
         let one = |this: &mut Self| {

@@ -245,6 +245,7 @@ fn check_lab(flavour: Flavour, is_needed: bool) -> anyhow::Result<Finding> {
 
 fn check_sharing() -> Finding {
     match Server::spawn(&Export {
+        is_jailed: true,
         path: "/".into(),
         writable: false,
     }) {

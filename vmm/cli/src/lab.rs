@@ -9,7 +9,7 @@ use anyhow::bail;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use tallyvm_images::lab::{Config, Flavour, Lab};
 use tallyvm_images::session::Outcome;
-use tallyvm_images::{Cache, Kernel, Share, kmod};
+use tallyvm_images::{Cache, Kernel, Share, kmod, modules_disk};
 
 use crate::units::{parse_size, parse_time};
 
@@ -22,6 +22,10 @@ pub(crate) struct Args {
     /// Give that PMU the global control register of AMD's PerfMonV2
     #[arg(long, requires = "pmu")]
     perfmon_v2: bool,
+
+    /// Have the lab's clock count instructions, one a nanosecond, on one CPU; for measurements
+    #[arg(long, requires = "pmu", conflicts_with = "cpus")]
+    steady: bool,
 
     /// For benchmarks: run the command under QEMU on this host's KVM, with KVM's own vPMU
     #[arg(long, hide = true, conflicts_with_all = ["pmu", "kernel", "host_kmod"])]
@@ -71,7 +75,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         Flavour::Plain
     });
     let config = Config {
-        cpus: args.cpus.unwrap_or(defaults.cpus),
+        cpus: args.cpus.unwrap_or(if args.steady { 1 } else { defaults.cpus }),
+is_steady: args.steady,
         memory: args.memory.unwrap_or(defaults.memory),
         kernel: args.kernel,
         host_kmod: args.host_kmod,
@@ -83,12 +88,16 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         ..defaults
     };
     let cache = Cache::open()?;
-    // The command may ask for model=paravirt, and in the lab it is too late to fetch headers.
+    // The command may need these. In the lab it is too late to fetch headers, and slow to build.
     if !args.peer
         && let Ok(kernel) = Kernel::find_default(&cache)
-        && let Err(error) = kmod::GUEST.build(&cache, &kernel)
     {
-        log::debug!("the lab will lack the guest's module: {error}");
+        if let Err(error) = kmod::GUEST.build(&cache, &kernel) {
+            log::debug!("the lab will lack the guest's module: {error}");
+        }
+        if let Err(error) = modules_disk::build(&cache, &kernel) {
+            log::debug!("the lab will lack the disk of modules: {error}");
+        }
     }
     let lab = Lab::boot(&cache, &config)?;
     let plan = lab.plan(args.command);

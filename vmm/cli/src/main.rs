@@ -4,6 +4,7 @@ mod broker;
 mod doctor;
 mod lab;
 mod logger;
+mod manuals;
 mod places;
 mod process;
 mod ps;
@@ -11,6 +12,7 @@ mod quota;
 mod record;
 mod report;
 mod run;
+mod snapshot;
 mod stat;
 mod stop;
 mod switches;
@@ -25,7 +27,7 @@ mod vms;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// How `run` and `lab` report a failure of their own, as `env` and `timeout` do.
 const OWN_FAILURE: u8 = 125;
@@ -56,6 +58,8 @@ enum Command {
     Report(report::Args),
     /// Print the branches that a guest takes
     Trace(trace::Args),
+    /// Save a running VM into a folder, for `run --restore`
+    Snapshot(snapshot::Args),
     /// Ration this host's performance counters among tenants
     Broker(broker::Args),
     /// Show and change tenants' limits, and show what they have used
@@ -64,6 +68,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Run a command on an emulated KVM host
     Lab(lab::Args),
+    /// Write the man pages and shell completions into a folder, such as /usr/local/share
+    Manuals(manuals::Args),
 }
 
 fn main() -> ExitCode {
@@ -97,7 +103,7 @@ fn main() -> ExitCode {
         },
     };
     let result = match cli.command {
-        Command::Run(args) => run::run(&args),
+        Command::Run(args) => run::run(*args),
         Command::Ps(args) => ps::run(&args),
         Command::Stop(args) => stop::run(&args),
         Command::Stat(args) => stat::run(&args),
@@ -105,10 +111,12 @@ fn main() -> ExitCode {
         Command::Record(args) => record::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Trace(args) => trace::run(&args),
+        Command::Snapshot(args) => snapshot::run(&args),
         Command::Broker(args) => broker::run(args),
         Command::Quota(args) => quota::run(args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Lab(args) => lab::run(args),
+        Command::Manuals(args) => manuals::run(&args, Cli::command()),
     };
     result.unwrap_or_else(|error| {
         log::error!("{error:#}");

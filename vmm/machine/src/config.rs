@@ -8,6 +8,8 @@ use std::sync::Arc;
 
 use vpmu_lease::Lease;
 
+use crate::devices::virtio::{Disk, Tap};
+use crate::snapshot::Snapshot;
 use crate::vpmu::VpmuOptions;
 
 /// The most vCPUs that a machine can have.
@@ -33,10 +35,22 @@ pub struct Config {
     pub session: Option<UnixStream>,
     /// The virtio-fs devices.
     pub shares: Vec<Share>,
+    /// The virtio-blk devices.
+    pub disks: Vec<Disk>,
+    /// The virtio-net devices.
+    pub taps: Vec<Tap>,
     /// Without this the guest has no PMU.
     pub vpmu: Option<VpmuOptions>,
     /// A lease that has taken nothing yet. Without one the built-in limits hold.
     pub lease: Option<Arc<Lease>>,
+    /// Where the guest goes on from, instead of booting. All else must be as that describes it.
+    pub snapshot: Option<Arc<Snapshot>>,
+    /// Called when the guest resets the machine, which then waits for
+    /// [`Handle::reboot`](crate::Handle::reboot). Without it a reset ends the machine.
+    pub on_reset: Option<Box<dyn Fn() + Send + Sync>>,
+    /// Whether [`Machine::run`](crate::Machine::run) puts the whole process under seccomp
+    /// filters, for good.
+    pub is_jailed: bool,
 }
 
 /// A virtio-fs device.

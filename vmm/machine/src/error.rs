@@ -2,7 +2,8 @@
 
 use std::io;
 
-use crate::{boot, vpmu};
+use crate::devices::virtio::{DiskError, TapError};
+use crate::{boot, snapshot, vpmu};
 
 /// Why a machine could not be built or go on.
 #[derive(Debug, thiserror::Error)]
@@ -28,6 +29,18 @@ pub enum Error {
     /// The vPMU asked for is not to be had.
     #[error(transparent)]
     Vpmu(#[from] vpmu::Error),
+    /// A disk cannot be used.
+    #[error(transparent)]
+    Disk(#[from] DiskError),
+    /// A tap cannot be used.
+    #[error(transparent)]
+    Tap(#[from] TapError),
+    /// A snapshot cannot be made, or cannot be run.
+    #[error(transparent)]
+    Snapshot(#[from] snapshot::Error),
+    /// The host has no seccomp.
+    #[error(transparent)]
+    Jail(#[from] tallyvm_jail::Error),
     /// KVM could not carry on with the guest's code.
     #[error("KVM gave up on the guest at {rip:#x} ({reason}); check that the kernel is for a PC")]
     #[expect(missing_docs, reason = "the message shows what each field is")]

@@ -39,6 +39,11 @@ impl Feeds {
         inspector
     }
 
+    /// After a reboot the kernel is elsewhere.
+    pub(crate) fn forget_guest(&self) {
+        *lock(&self.inspector) = Weak::new();
+    }
+
     pub(crate) fn open(
         &self,
         vcpus: &[Mailbox],

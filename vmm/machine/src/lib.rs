@@ -3,6 +3,7 @@
 //! Describe one in a [`Config`], build it with [`Machine::new`] and [`Machine::run`] it.
 //! Other threads watch and stop it through a [`Handle`].
 
+mod board;
 mod boot;
 mod config;
 pub mod control;
@@ -12,20 +13,26 @@ mod ending;
 mod error;
 mod feed;
 mod follow;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
+mod handle;
 pub mod host;
 mod machine;
 mod memory;
 mod patch;
+pub mod snapshot;
 mod tenancy;
 mod vcpu;
 mod vpmu;
 
 pub use boot::KernelKind;
 pub use config::{Config, Exit, MAX_CPUS, Share};
+pub use devices::virtio::{Disk, Mac, Tap};
 pub use error::Error;
 pub use feed::Feed;
 pub use follow::{LastBranch, Stretch, Trace};
-pub use machine::{Handle, Machine};
+pub use handle::Handle;
+pub use machine::Machine;
 pub use tenancy::LeaseStatus;
 pub use vcpu::stats::VcpuStats;
 pub use vpmu::{LossReport, Model, OnLoss, SourceKind, VpmuOptions, VpmuStatus};

@@ -1,149 +1,37 @@
 //! Builds a machine from its parts, runs it, and ends it.
 
-use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, Mutex, Weak, mpsc};
-use std::thread;
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
-use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PIT_SPEAKER_DUMMY, KVM_PMU_CAP_DISABLE};
-use kvm_bindings::{kvm_enable_cap, kvm_pit_config};
-use kvm_ioctls::{VcpuFd, VmFd};
-use vm_memory::GuestMemoryMmap;
+use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, kvm_enable_cap};
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use tallyvm_jail::Role;
 use vmm_sys_util::signal::Killable;
-use vpmu_capture::SwitchMeter;
-use vpmu_lease::Introspect;
-use vpmu_lease::protocol::NoticeKind;
+use vpmu_core::Cpuid;
 
-use crate::boot::{self, Kernel};
-use crate::config::{Config, Exit, MAX_CPUS, Share};
-use crate::devices::pci::{self, PciBus};
+use crate::board::{Board, PowerOn};
+use crate::boot::Boot;
+use crate::config::{Config, Exit, MAX_CPUS};
+use crate::devices::pci::PciBus;
 use crate::devices::platform::Platform;
 use crate::devices::serial::Serial;
-use crate::devices::virtio::{Console, Device, FileSystem};
-use crate::devices::{Bus, lock};
-use crate::ending::{Ending, ServerWatch};
+use crate::devices::virtio::{Block, Device, Devices};
+use crate::devices::{Bus, chipset, lock};
+use crate::ending::Ending;
 use crate::error::{Context, Error, Result};
-use crate::feed::{Feed, Feeds};
-use crate::follow::{LastBranch, Trace, Traces};
-use crate::memory::Memory;
-use crate::patch::Hooks;
-use crate::tenancy::{self, LeaseStatus, Tenancy};
-use crate::vcpu::orders::{self, Inbox, Mailbox, Order};
-use crate::vcpu::stats::VcpuStats;
-use crate::vcpu::{self, Board, kick};
-use crate::vpmu::{self, Model, Native, VpmuStatus};
+use crate::handle::Handle;
+use crate::snapshot::Snapshot;
+use crate::tenancy::Tenancy;
+use crate::vcpu::orders::{self, Inbox};
+use crate::vcpu::{self, kick};
+use crate::vpmu::{self, Model, Native};
 use crate::{cpuid, host, memory};
 
-/// How long to wait for vCPU threads. One may be stuck writing to a console that nobody reads.
+/// How long to wait for its threads. A vCPU may be stuck writing to a console that nobody reads.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
-
-/// Watches and stops a machine from any thread. It stays valid after the machine's end.
-#[derive(Clone)]
-pub struct Handle {
-    ending: Arc<Ending>,
-    vpmu: Option<Arc<vpmu::Shared>>,
-    native: Option<Arc<Native>>,
-    vcpus: Vec<Mailbox>,
-    memory: Weak<GuestMemoryMmap>,
-    feeds: Arc<Feeds>,
-    traces: Arc<Traces>,
-    hooks: Arc<Hooks>,
-    tenancy: Option<Tenancy>,
-    is_linux: bool,
-}
-
-impl Handle {
-    /// Ends the machine at once, as pulling its plug would.
-    pub fn stop(&self) {
-        self.ending.reach(Ok(Exit::Stopped));
-    }
-
-    /// Keeps the vCPUs out of the guest. Before [`Machine::run`], from its first instruction.
-    pub fn pause(&self) {
-        self.vcpus.iter().for_each(|vcpu| vcpu.send(Order::Pause));
-    }
-
-    /// Undoes [`pause`](Self::pause).
-    pub fn resume(&self) {
-        self.vcpus.iter().for_each(|vcpu| vcpu.send(Order::Resume));
-    }
-
-    /// Stops each vCPU in turn, for as long as it takes to read its statistics.
-    pub fn vcpu_stats(&self) -> Result<Vec<VcpuStats>> {
-        self.vcpus
-            .iter()
-            .map(|vcpu| vcpu.ask(Order::ReadStats))
-            .collect()
-    }
-
-    /// Has the host's module record each vCPU's switches, for as long as its meter lives.
-    pub fn switches(&self) -> Result<Vec<SwitchMeter>> {
-        let meter = |vcpu: &Mailbox| vcpu.ask(Order::RecordSwitches).map(SwitchMeter::new);
-        self.vcpus.iter().map(meter).collect()
-    }
-
-    /// Stops each vCPU in turn, to attach a profiler's feed to it.
-    pub fn feed(&self) -> Result<Feed> {
-        let memory = self.memory.upgrade().ok_or(Error::Unresponsive)?;
-        self.feeds.open(&self.vcpus, &memory, self.tenancy.clone())
-    }
-
-    /// Follows every vCPU, or only the user mode of one process, and gives their branches.
-    pub fn trace(&self, pid: Option<u32>) -> Result<Trace> {
-        self.may_trace()?;
-        let memory = self.memory.upgrade().ok_or(Error::Unresponsive)?;
-        let linux = self.is_linux.then(|| self.feeds.inspector());
-        self.traces.open(&self.vcpus, memory, linux, pid)
-    }
-
-    /// Whether the tenant's quota lets the host trace the guest. That can change during a trace.
-    pub fn may_trace(&self) -> Result<()> {
-        match tenancy::introspect(self.tenancy.as_ref()) {
-            Introspect::Full => Ok(()),
-            depth => Err(Error::Private(depth)),
-        }
-    }
-
-    /// Puts a look into the guest, or its refusal, in the broker's audit log.
-    pub fn audit(&self, kind: NoticeKind, detail: String) {
-        match (&self.tenancy, kind) {
-            (Some(tenancy), NoticeKind::Denied) => tenancy.refuse_profiler(detail),
-            (Some(tenancy), kind) => tenancy.lease.notice(kind, detail),
-            (None, _) => {}
-        }
-    }
-
-    /// The state of its lease.
-    pub fn lease(&self) -> Option<LeaseStatus> {
-        self.tenancy.as_ref().map(Tenancy::status)
-    }
-
-    /// Each vCPU's last branches, once a machine has ended during a trace of the host's or its own.
-    pub fn last_branches(&self) -> Vec<LastBranch> {
-        let mut branches = lock(&self.traces.last_branches).clone();
-        branches.sort_by_key(|last| last.vcpu);
-        branches
-    }
-
-    /// How the vPMU has fared so far.
-    pub fn vpmu(&self) -> Option<VpmuStatus> {
-        let ours = self.vpmu.as_ref().map(|vpmu| vpmu.status());
-        ours.or_else(|| self.native.as_ref().map(|native| native.status()))
-    }
-
-    /// Whether RDPMC works in the guest's user mode. That is known once its PMU driver is up.
-    pub fn serves_user_rdpmc(&self) -> bool {
-        // While a handler is being stepped, other vCPUs' faults are not caught.
-        let is_hooked = self
-            .hooks
-            .for_rdpmc()
-            .is_some_and(|hook| hook.prologue().is_some());
-        self.native.is_some()
-            || is_hooked && self.vpmu.as_ref().is_some_and(|vpmu| !vpmu.misses_rdpmc)
-    }
-}
 
 /// A machine that is ready to run.
 pub struct Machine {
@@ -151,44 +39,38 @@ pub struct Machine {
     handle: Handle,
     vcpus: Vec<(VcpuFd, Inbox)>,
     subscribers: Vec<Box<dyn MutEventSubscriber + Send>>,
+    snapshot: Option<Arc<Snapshot>>,
 }
 
-impl Machine {
-    /// Builds the machine and loads its kernel.
-    pub fn new(config: Config) -> Result<Self> {
-        Error::check_range("vCPUs", config.cpus.into(), 1..=MAX_CPUS.into())?;
-        Error::check_range(
-            "shares",
-            config.shares.len() as u64,
-            0..=pci::MAX_DEVICES - 1,
-        )?;
-        let kernel = Kernel::open(&config.kernel)?;
-        let is_linux = kernel.kind().is_linux();
-        let kvm = host::open_kvm()?;
-        let memory = memory::allocate(config.memory)?;
-        let initrd = config.initrd.as_deref();
-        let entry = boot::load(&memory, &kernel, initrd, &config.cmdline, config.cpus)?;
+/// The vCPUs, and whichever vPMU they have.
+struct Processors {
+    vcpus: Vec<VcpuFd>,
+    cpuid: Cpuid,
+    vpmu: Option<Arc<vpmu::Shared>>,
+    native: Option<Arc<Native>>,
+}
 
-        let vm = Arc::new(kvm.create_vm().to("create a VM")?);
-        memory::register(&vm, &memory)?;
-        add_chipset(&vm, is_linux)?;
-        let (native, ours) = match &config.vpmu {
-            Some(options) if options.model == Some(Model::Native) => (Some(options), None),
-            options => (None, options.as_ref()),
+impl Processors {
+    fn new(config: &Config, is_linux: bool, kvm: &Kvm, vm: &Arc<VmFd>) -> Result<Self> {
+        let (lease, snapshot) = (config.lease.as_deref(), config.snapshot.as_deref());
+        let native = config
+            .vpmu
+            .as_ref()
+            .filter(|options| options.model == Some(Model::Native));
+        let mut cpuid = cpuid::supported(kvm, native.is_some())?;
+        let (vpmu, native) = match (&config.vpmu, native) {
+            (_, Some(options)) => (
+                None,
+                Some(Native::attach(options, lease, kvm, vm, &mut cpuid)?),
+            ),
+            (options, None) => {
+                disable_kvms_pmu(vm)?;
+                let known = snapshot.and_then(Snapshot::layout);
+                let attach =
+                    |options| vpmu::Shared::attach(options, known, lease, is_linux, vm, &mut cpuid);
+                (options.as_ref().map(attach).transpose()?.flatten(), None)
+            }
         };
-        let mut cpuid = cpuid::supported(&kvm, native.is_some())?;
-        let native = native
-            .map(|options| Native::attach(options, config.lease.as_deref(), &kvm, &vm, &mut cpuid))
-            .transpose()?;
-        if native.is_none() {
-            disable_kvms_pmu(&vm)?;
-        }
-        let vpmu = ours
-            .map(|options| {
-                vpmu::Shared::attach(options, config.lease.as_deref(), is_linux, &vm, &mut cpuid)
-            })
-            .transpose()?
-            .flatten();
         // Our own init keeps user mode from using it.
         if vpmu.as_ref().is_some_and(|vpmu| vpmu.misses_rdpmc) && config.session.is_none() {
             log::warn!(
@@ -197,69 +79,115 @@ impl Machine {
                 if is_linux { "user mode" } else { "this guest" }
             );
         }
-        let vcpus = (0..config.cpus)
-            .map(|id| vcpu::create(&vm, id, &cpuid::for_vcpu(&cpuid, id, config.cpus)?))
-            .collect::<Result<Vec<_>>>()?;
-        if let Some(native) = &native {
-            vcpus.iter().try_for_each(|vcpu| native.prepare(vcpu))?;
+        if let Some(snapshot) = snapshot {
+            cpuid = snapshot.cpuid_within(&cpuid)?;
         }
+        let create = |id| {
+            let vcpu = vcpu::create(vm, id, &cpuid::for_vcpu(&cpuid, id, config.cpus)?)?;
+            vpmu.iter().try_for_each(|vpmu| vpmu.prepare(&vcpu))?;
+            native.iter().try_for_each(|native| native.prepare(&vcpu))?;
+            Ok(vcpu)
+        };
+        Ok(Self {
+            vcpus: (0..config.cpus).map(create).collect::<Result<_>>()?,
+            cpuid,
+            vpmu,
+            native,
+        })
+    }
+}
+
+impl Machine {
+    /// Builds the machine, and loads its kernel or its snapshot.
+    pub fn new(mut config: Config) -> Result<Self> {
+        Error::check_range("vCPUs", config.cpus.into(), 1..=MAX_CPUS.into())?;
+        let boot = Boot::open(&config.kernel, config.initrd.as_deref(), &config.cmdline)?;
+        let is_linux = boot.kernel.kind().is_linux();
+        let kvm = host::open_kvm()?;
+        let memory = memory::allocate(config.memory)?;
+        let entry = boot.load(&memory, config.cpus)?;
+
+        let vm = Arc::new(kvm.create_vm().to("create a VM")?);
+        memory::register(&vm, &memory)?;
+        chipset::add(&vm, is_linux)?;
+        let Processors {
+            vcpus,
+            cpuid,
+            vpmu,
+            native,
+        } = Processors::new(&config, is_linux, &kvm, &vm)?;
         entry.enter(&vcpus[0])?;
 
-        let serial = Serial::new(&vm, config.console)?;
-        if let Some(input) = config.console_input {
-            Arc::clone(&serial).feed(input.into(), is_linux)?;
-        }
         let ending = Ending::new()?;
-        let mut devices = Devices::default();
-        devices.subscribers.push(Box::new(ending.clone()));
-        if let Some(socket) = config.session {
-            devices.add_console(socket, &memory)?;
-        }
-        for share in config.shares {
-            devices.add_share(share, &memory, &ending)?;
-        }
-        let ram = memory::ram(&memory).map(|ram| ram.end - ram.start).sum();
+        let is_tied_to_host = config.session.is_some() || !config.shares.is_empty();
+        let devices = Devices::new(&mut config, &memory, &ending)?;
         let bus = Bus {
-            serial,
-            platform: Mutex::new(Platform::new(config.cpus, ram)),
-            pci: Mutex::new(PciBus::new(devices.virtio, &vm, &memory)?),
+            serial: Serial::new(&vm, config.console)?,
+            platform: Mutex::new(Platform::new(config.cpus, memory::size(&memory))),
+            pci: Mutex::new(PciBus::new(devices.all, &vm, &memory)?),
+        };
+        let msrs = vcpu::state::msr_list(&kvm)?;
+        let power_on = || -> Result<_> {
+            let save = |vcpu| vcpu::state::State::save(vcpu, &msrs);
+            Ok(PowerOn {
+                vcpus: vcpus.iter().map(save).collect::<Result<_>>()?,
+                chipset: chipset::State::save(&vm)?,
+                bus: bus.save(),
+            })
         };
 
         let (mailboxes, inboxes): (Vec<_>, Vec<_>) =
             vcpus.iter().map(|_| orders::mailbox()).unzip();
         // The lease may kick a vCPU at any time.
         kick::install_handler()?;
-        let handle = Handle {
-            tenancy: config
-                .lease
-                .map(|lease| Tenancy::new(lease, &mailboxes, native.clone())),
-            native,
-            ending: ending.clone(),
-            vpmu: vpmu.clone(),
-            vcpus: mailboxes,
-            memory: Arc::downgrade(&memory),
+        let mut board = Board {
+            power_on: config.on_reset.is_some().then(power_on).transpose()?,
+            tenancy: (config.lease).map(|lease| Tenancy::new(lease, &mailboxes, native.clone())),
+            tsc_khz: vcpus[0].get_tsc_khz().unwrap_or(0),
             feeds: Arc::default(),
             traces: Arc::default(),
             hooks: Arc::default(),
+            disks: devices.disks,
+            nets: devices.nets,
+            on_reset: config.on_reset,
+            is_jailed: config.is_jailed,
             is_linux,
-        };
-        let board = Arc::new(Board {
-            tenancy: handle.tenancy.clone(),
-            feeds: handle.feeds.clone(),
-            traces: handle.traces.clone(),
-            hooks: handle.hooks.clone(),
-            is_linux,
+            is_tied_to_host,
+            boot,
+            cpuid,
+            msrs,
             vm,
             memory,
             bus,
             vpmu,
             ending,
-        });
+        };
+        if let Some(snapshot) = &config.snapshot {
+            snapshot.restore(&mut board, &vcpus)?;
+        }
+        if let Some(input) = config.console_input {
+            Arc::clone(&board.bus.serial).feed(input.into(), is_linux)?;
+        }
+        let board = Arc::new(board);
+        let handle = Handle {
+            ending: board.ending.clone(),
+            vpmu: board.vpmu.clone(),
+            vcpus: mailboxes,
+            board: Arc::downgrade(&board),
+            freezer: Arc::default(),
+            feeds: board.feeds.clone(),
+            traces: board.traces.clone(),
+            hooks: board.hooks.clone(),
+            tenancy: board.tenancy.clone(),
+            native,
+            is_linux,
+        };
         Ok(Self {
             board,
             handle,
             vcpus: vcpus.into_iter().zip(inboxes).collect(),
             subscribers: devices.subscribers,
+            snapshot: config.snapshot,
         })
     }
 
@@ -268,104 +196,74 @@ impl Machine {
         self.handle.clone()
     }
 
-    /// Runs the guest until it ends or is stopped.
+    /// Runs the guest until it ends or is stopped. The calling thread becomes its event loop.
     pub fn run(self) -> Result<Exit> {
-        let ending = self.board.ending.clone();
+        let (board, ending) = (&self.board, &self.board.ending);
         let mut events = EventManager::new().to("create the event loop")?;
         for subscriber in self.subscribers {
             events.add_subscriber(subscriber);
         }
+        board.jail(Role::Vmm)?;
 
         // Nothing is sent: the channel closes when the last thread ends.
         let (alive, all_ended) = mpsc::channel::<()>();
-        let mut threads = Vec::new();
-        for (id, (vcpu, inbox)) in self.vcpus.into_iter().enumerate() {
-            let (board, alive) = (self.board.clone(), alive.clone());
-            let thread = thread::Builder::new()
-                .name(format!("vcpu{id}"))
-                .spawn(move || {
-                    let _alive = alive;
-                    run_vcpu(id as u16, vcpu, inbox, &board);
-                });
-            match thread.to("start a vCPU thread") {
-                Ok(thread) => threads.push(thread),
-                Err(error) => ending.reach(Err(error)),
-            }
+        for (id, disk) in board.disks.iter().cloned().enumerate() {
+            spawn(format!("disk{id}"), board, &alive, move |board| {
+                board.jail(Role::Disk)?;
+                Block::work(&disk, &board.ending);
+                Ok(None)
+            });
         }
+        let start_vcpu = |(id, (vcpu, inbox))| {
+            let snapshot = self.snapshot.clone();
+            spawn(format!("vcpu{id}"), board, &alive, move |board| {
+                let saved = snapshot.as_ref().and_then(|snapshot| snapshot.pmu(id));
+                vcpu::run(id, vcpu, inbox, saved, board)
+            })
+        };
+        let vcpus = Vec::from_iter((0..).zip(self.vcpus).filter_map(start_vcpu));
         drop(alive);
 
-        while !ending.is_reached() {
-            if let Err(error) = events.run().to("wait for events") {
-                ending.reach(Err(error));
-            }
+        let mut outcome = board.jail(Role::EventLoop);
+        while outcome.is_ok() && !ending.is_reached() {
+            outcome = events.run().map(drop).to("wait for events");
         }
-        for thread in &threads {
+        ending.reach(outcome.map(|()| Exit::Stopped));
+        for thread in &vcpus {
             // It fails for a thread that has ended already.
             let _ = thread.kill(kick::KICK as libc::c_int);
         }
+        board.disks.iter().for_each(|disk| lock(disk).notify(0));
         let _ = all_ended.recv_timeout(STOP_PATIENCE);
         ending.take()
     }
 }
 
-/// The virtio devices, and whatever waits in the event loop.
-#[derive(Default)]
-struct Devices {
-    virtio: Vec<Arc<Mutex<dyn Device>>>,
-    subscribers: Vec<Box<dyn MutEventSubscriber + Send>>,
-}
-
-impl Devices {
-    fn add_console(&mut self, socket: UnixStream, memory: &Memory) -> Result<()> {
-        let console = Arc::new(Mutex::new(Console::new(socket, memory.clone())?));
-        self.virtio.push(console.clone());
-        self.subscribers.push(Box::new(console));
-        Ok(())
-    }
-
-    fn add_share(&mut self, share: Share, memory: &Memory, ending: &Arc<Ending>) -> Result<()> {
-        let socket = share.backend.try_clone().to("watch a file server")?;
-        let device = FileSystem::new(&share.tag, share.backend, memory.clone())?;
-        self.virtio.push(Arc::new(Mutex::new(device)));
-        let (tag, ending) = (share.tag, ending.clone());
-        self.subscribers.push(Box::new(ServerWatch {
-            tag,
-            socket,
-            ending,
-        }));
-        Ok(())
-    }
-}
-
-/// Sees to it that the machine ends with its vCPU, however that ends.
-fn run_vcpu(id: u16, vcpu: VcpuFd, inbox: Inbox, board: &Board) {
-    match catch_unwind(AssertUnwindSafe(|| vcpu::run(id, vcpu, inbox, board)))
-        .map(Result::transpose)
-    {
-        Ok(Some(outcome)) => board.ending.reach(outcome),
-        Ok(None) => {}
-        Err(panic) => {
-            board
-                .ending
-                .reach(Err(Error::refused("go on after a bug in tallyvm")));
-            resume_unwind(panic);
+/// Starts a thread, and sees to it that the machine ends with it, unless it returns no exit.
+fn spawn(
+    name: String,
+    board: &Arc<Board>,
+    alive: &mpsc::Sender<()>,
+    work: impl FnOnce(&Board) -> Result<Option<Exit>> + Send + 'static,
+) -> Option<JoinHandle<()>> {
+    let (ending, board, alive) = (&board.ending, board.clone(), alive.clone());
+    let thread = thread::Builder::new().name(name).spawn(move || {
+        let _alive = alive;
+        match catch_unwind(AssertUnwindSafe(|| work(&board))).map(Result::transpose) {
+            Ok(Some(outcome)) => board.ending.reach(outcome),
+            Ok(None) => {}
+            Err(panic) => {
+                board
+                    .ending
+                    .reach(Err(Error::refused("go on after a bug in tallyvm")));
+                resume_unwind(panic);
+            }
         }
-    }
-}
-
-/// The parts that KVM emulates. They must precede the vCPUs.
-fn add_chipset(vm: &VmFd, is_linux: bool) -> Result<()> {
-    vm.create_irq_chip()
-        .to("create the interrupt controllers")?;
-    // Linux learns from ACPI that there is no PIT, and it takes KVM long to tear one down.
-    if !is_linux {
-        let pit = kvm_pit_config {
-            flags: KVM_PIT_SPEAKER_DUMMY,
-            ..Default::default()
-        };
-        vm.create_pit2(pit).to("create the interval timer")?;
-    }
-    Ok(())
+    });
+    thread
+        .to("start a thread")
+        .map_err(|error| ending.reach(Err(error)))
+        .ok()
 }
 
 /// Left on, KVM's own PMU would answer RDPMC from counters that nobody programs.

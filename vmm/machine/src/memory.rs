@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
+use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
@@ -64,6 +65,28 @@ pub(crate) fn ram(memory: &GuestMemoryMmap) -> impl Iterator<Item = Range<u64>> 
         region.start_addr().0..region.start_addr().0 + region.len()
     };
     memory.iter().map(span)
+}
+
+pub(crate) fn size(memory: &GuestMemoryMmap) -> u64 {
+    memory.iter().map(GuestMemoryRegion::len).sum()
+}
+
+/// The file that holds all of the RAM, without the hole.
+pub(crate) fn file(memory: &GuestMemoryMmap) -> &File {
+    let backing = memory.iter().find_map(|region| region.file_offset());
+    backing.expect("`allocate` gives RAM a file").file()
+}
+
+/// Where the guest has that file's byte at `offset`.
+pub(crate) fn address_of(offset: u64) -> GuestAddress {
+    let beyond = offset.checked_sub(PCI_BARS.start);
+    GuestAddress(beyond.map_or(offset, |beyond| HIGH_RAM.saturating_add(beyond)))
+}
+
+/// Makes it all zeros, and gives its pages back to the host.
+pub(crate) fn wipe(memory: &GuestMemoryMmap) -> Result<()> {
+    let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+    fallocate(file(memory), punch, 0, size(memory) as i64).to("clear the guest's RAM")
 }
 
 /// The end of the RAM below 4 GiB.

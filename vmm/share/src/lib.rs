@@ -28,10 +28,11 @@ use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAdd
 
 pub use serve::main;
 
-/// The server's `argv[0]`. Its arguments are the access mode and the folder.
+/// The server's `argv[0]`. Its arguments are the access mode, the folder, and perhaps [`NO_JAIL`].
 const PROGRAM_NAME: &str = "tallyvm-share";
 const READ_ONLY: &str = "ro";
 const READ_WRITE: &str = "rw";
+const NO_JAIL: &str = "no-jail";
 /// The line with which the server reports success. Any other says what went wrong.
 const READY: &str = "ready";
 
@@ -44,6 +45,8 @@ pub struct Export {
     /// Whether the guest may change it. A guest caches a read-only export for as long as it
     /// runs, and sees the host's changes to a writable one within a second.
     pub writable: bool,
+    /// Whether its server runs under a seccomp filter.
+    pub is_jailed: bool,
 }
 
 /// Why an export cannot be served.
@@ -85,6 +88,7 @@ impl Server {
                 READ_ONLY
             })
             .arg(&export.path)
+            .args((!export.is_jailed).then_some(NO_JAIL))
             .stdin(listener)
             .stdout(OwnedFd::from(servers_end))
             // Out of the foreground group: Ctrl-C is for the guest, which still needs its files.

@@ -21,7 +21,7 @@ use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 
 use crate::guard::{Guard, Rules};
 use crate::nodes::Nodes;
-use crate::{Export, PROGRAM_NAME, READ_WRITE, READY, confine};
+use crate::{Export, NO_JAIL, PROGRAM_NAME, READ_WRITE, READY, confine};
 
 /// Descriptors kept from the guest, for memory regions, event fds and a request's temporaries.
 const RESERVED_FDS: u64 = 128;
@@ -38,6 +38,8 @@ enum Error {
     Proc(io::Error),
     #[error(transparent)]
     Confine(#[from] confine::Error),
+    #[error(transparent)]
+    Jail(#[from] tallyvm_jail::Error),
     #[error("vhost-user: {0}")]
     Backend(#[from] virtiofsd::vhost_user::Error),
     #[error("vhost-user: {0}")]
@@ -60,12 +62,13 @@ fn run() -> Result<(), Error> {
     let _ = prctl::set_name(c"tallyvm-share");
 
     let arguments: Vec<_> = env::args_os().collect();
-    let [_, mode, path] = arguments.as_slice() else {
+    let [_, mode, path, rest @ ..] = arguments.as_slice() else {
         return Err(Error::Usage);
     };
     let export = Export {
         path: fs::canonicalize(path)?,
         writable: mode == READ_WRITE,
+        is_jailed: rest != [NO_JAIL],
     };
     if !export.path.is_dir() {
         return Err(Error::NotAFolder);
@@ -98,10 +101,10 @@ fn run() -> Result<(), Error> {
     confine::enter(&export)?;
     if export.writable {
         let files = Guard::new(PassthroughFs::new(config)?, rules);
-        serve(Nodes::new(files, descriptors))
+        serve(Nodes::new(files, descriptors), export.is_jailed)
     } else {
         let files = Guard::new(PassthroughFsRo::new(config)?, rules);
-        serve(Nodes::new(files, descriptors))
+        serve(Nodes::new(files, descriptors), export.is_jailed)
     }
 }
 
@@ -115,7 +118,7 @@ fn raise_fd_limit() -> io::Result<u64> {
     Ok(hard)
 }
 
-fn serve<F>(files: F) -> Result<(), Error>
+fn serve<F>(files: F, is_jailed: bool) -> Result<(), Error>
 where
     F: FileSystem + SerializableFileSystem + Send + Sync + 'static,
 {
@@ -130,6 +133,9 @@ where
         .map_err(Error::Daemon)?;
 
     let mut lifeline = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
+    if is_jailed {
+        tallyvm_jail::enter(tallyvm_jail::Role::FileServer)?;
+    }
     writeln!(lifeline, "{READY}")?;
     thread::Builder::new()
         .name("lifeline".into())

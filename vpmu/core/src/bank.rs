@@ -1,5 +1,7 @@
 //! The virtual counters: each is a stored value plus the progress of its event's stream.
 
+use serde::{Deserialize, Serialize};
+
 use crate::event::{Event, Rings};
 use crate::follow::Retired;
 use crate::layout::{CounterId, Layout};
@@ -25,8 +27,8 @@ struct Counter {
 }
 
 /// Overflows, as masks of [`CounterId::bit`].
-#[derive(Default)]
-struct Overflows {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Overflows {
     status: u64,
     /// Those that want an interrupt and have not had one.
     unsignalled: u64,
@@ -34,6 +36,12 @@ struct Overflows {
     held: u64,
     /// Those that were held when their counter was switched off. They show again when it is on.
     parked: u64,
+}
+
+impl Overflows {
+    pub(crate) fn are_within(self, counters: u64) -> bool {
+        (self.status | self.unsignalled | self.held | self.parked) & !counters == 0
+    }
 }
 
 impl Counter {
@@ -51,7 +59,7 @@ impl Counter {
 pub(crate) struct Bank {
     counters: Vec<Counter>,
     pub(crate) running: u8,
-    overflows: Overflows,
+    pub(crate) overflows: Overflows,
 }
 
 impl Bank {

@@ -1,5 +1,7 @@
 //! What CPUID must say for a guest's stock driver to bind to the virtual PMU, or to none.
 
+use serde::{Deserialize, Serialize};
+
 use crate::bank::COUNTER_WIDTH;
 use crate::event::Vendor;
 use crate::layout::{BranchTrace, Layout};
@@ -42,7 +44,7 @@ const EAX_PERFMON_V2: u32 = 1;
 const KVM_HYPERCALL_FEATURES: u32 = 1 << 7 | 1 << 11 | 1 << 13;
 
 /// One CPUID leaf.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "the registers are named by the architecture")]
 pub struct Leaf {
     /// The value of EAX that selects it.
@@ -87,7 +89,7 @@ impl Identity {
 }
 
 /// A vCPU's CPUID table.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cpuid(pub Vec<Leaf>);
 
 impl Cpuid {

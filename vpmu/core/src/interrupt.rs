@@ -167,6 +167,14 @@ impl Pacer {
         self.in_service_since = (delivery == Delivery::Delivered).then_some(now);
     }
 
+    pub(crate) fn is_in_service(&self) -> bool {
+        self.in_service_since.is_some()
+    }
+
+    pub(crate) fn set_in_service(&mut self, is_in_service: bool, now: Instant) {
+        self.in_service_since = is_in_service.then_some(now);
+    }
+
     pub(crate) fn serviced(&mut self, now: Instant) {
         if let Some(since) = self.in_service_since.take() {
             self.serviced_at = Some(now);

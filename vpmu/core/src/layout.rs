@@ -2,6 +2,8 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use crate::event::{Architectural, EventKind, Vendor};
 use crate::model::{amd, intel};
 
@@ -22,7 +24,7 @@ impl CounterId {
 }
 
 /// The layout of Intel's debug store area.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BranchTrace {
     /// 64-bit words in every mode, which CPUID's DTES64 promises and Linux requires.
     Wide,
@@ -31,7 +33,8 @@ pub enum BranchTrace {
 }
 
 /// The shape of a virtual PMU, which is the same on all of a VM's vCPUs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(remote = "Self")]
 pub struct Layout {
     pub(crate) vendor: Vendor,
     pub(crate) general: u8,
@@ -39,6 +42,23 @@ pub struct Layout {
     /// CPUID.0AH:EBX: a set bit hides one of Intel's architectural events.
     pub(crate) hidden_events: u32,
     pub(crate) branch_trace: Option<BranchTrace>,
+}
+
+impl Serialize for Layout {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        Self::serialize(self, to)
+    }
+}
+
+impl<'de> Deserialize<'de> for Layout {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let layout = Self::deserialize(from)?;
+        let largest = Self::new(layout.vendor, layout.general, |_| true);
+        match layout.general == largest.general && layout.fixed <= largest.fixed {
+            true => Ok(layout),
+            false => Err(serde::de::Error::custom("no PMU has so many counters")),
+        }
+    }
 }
 
 impl Layout {

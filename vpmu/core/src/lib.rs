@@ -32,4 +32,4 @@ pub use layout::{BranchTrace, Layout};
 pub use loss::{Loss, LossKind};
 pub use model::Fault;
 pub use source::{Health, Meter, NO_ALARM, Reading, Refusal, Source};
-pub use vpmu::Vpmu;
+pub use vpmu::{Saved, Vpmu};

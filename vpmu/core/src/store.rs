@@ -28,8 +28,8 @@ pub(crate) struct BranchStore {
     pub(crate) area: u64,
     control: Control,
     /// Whether the guest has had, or is about to get, the interrupt for this crossing.
-    has_crossed: bool,
-    wants_interrupt: bool,
+    pub(crate) has_crossed: bool,
+    pub(crate) wants_interrupt: bool,
     pub(crate) dropped: u64,
     encoded: Vec<u8>,
 }

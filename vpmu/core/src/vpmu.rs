@@ -2,8 +2,10 @@
 
 use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
+
 use crate::allowance::{Allowance, Consumption};
-use crate::bank::Bank;
+use crate::bank::{Bank, Overflows};
 use crate::event::Rings;
 use crate::follow::{Branch, Followed, Headroom, LinearMemory, Retired};
 use crate::interrupt::{InterruptSink, Pacer, Verdict};
@@ -14,8 +16,19 @@ use crate::mux::Multiplexer;
 use crate::source::Source;
 use crate::store::BranchStore;
 
+/// All of a [`Vpmu`] that its guest can tell. It holds nothing of the host.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Saved {
+    registers: Vec<(u32, u64)>,
+    overflows: Overflows,
+    is_in_service: bool,
+    store_has_crossed: bool,
+    store_wants_interrupt: bool,
+}
+
 /// One vCPU's PMU. Every method is for that vCPU's thread, between two runs of the guest.
 pub struct Vpmu {
+    layout: Layout,
     model: Box<dyn Model>,
     bank: Bank,
     store: BranchStore,
@@ -30,6 +43,7 @@ impl Vpmu {
     /// A PMU as after reset. It holds nothing of the source until the guest starts a counter.
     pub fn new(layout: Layout, source: Box<dyn Source>) -> Self {
         Self {
+            layout,
             model: model::new(layout),
             bank: Bank::new(&layout),
             store: BranchStore::new(layout.branch_trace == Some(BranchTrace::Wide)),
@@ -121,6 +135,43 @@ impl Vpmu {
     /// The losses since the last call.
     pub fn take_losses(&mut self) -> impl Iterator<Item = Loss> {
         self.mux.losses.drain()
+    }
+
+    /// Its state, with the counts up to date.
+    pub fn save(&mut self) -> Saved {
+        self.bank.advance(&mut self.mux);
+        self.state()
+    }
+
+    /// Goes on from `saved`, on whatever source it has. It fails, and is then of no use, if a PMU
+    /// of this layout cannot have been in that state.
+    pub fn restore(&mut self, saved: &Saved, now: Instant) -> Result<(), Fault> {
+        self.bank.advance(&mut self.mux);
+        for &(msr, value) in &saved.registers {
+            // Some are read-only. Reading them all back shows whether that mattered.
+            let _ = self
+                .model
+                .write(&mut self.bank, &mut self.store, msr, value);
+        }
+        self.bank.overflows = saved.overflows;
+        self.store.has_crossed = saved.store_has_crossed;
+        self.store.wants_interrupt = saved.store_wants_interrupt;
+        self.pacer.set_in_service(saved.is_in_service, now);
+        self.reprogram();
+        let fits = saved.overflows.are_within(self.layout.counter_bits()) && self.state() == *saved;
+        fits.then_some(()).ok_or(Fault)
+    }
+
+    fn state(&self) -> Saved {
+        let read = |msr| Some((msr, self.model.read(&self.bank, &self.store, msr).ok()?));
+        let msrs = self.layout.msr_ranges().iter().cloned().flatten();
+        Saved {
+            registers: msrs.filter_map(read).collect(),
+            overflows: self.bank.overflows,
+            is_in_service: self.pacer.is_in_service(),
+            store_has_crossed: self.store.has_crossed,
+            store_wants_interrupt: self.store.wants_interrupt,
+        }
     }
 
     fn reprogram(&mut self) {

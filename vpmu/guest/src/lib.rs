@@ -4,13 +4,15 @@
 //! an [`Observer`], which takes a [`Snapshot`] of what that vCPU is running.
 
 pub mod feed;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod inspector;
 mod linux;
 mod paging;
 mod reader;
 mod snapshot;
 mod symbols;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 mod testing;
 
 pub use inspector::{Findings, Inspector, Observer};

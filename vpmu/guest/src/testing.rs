@@ -1,10 +1,15 @@
 //! A tiny Linux, laid out in memory by hand.
 
+#![allow(clippy::unwrap_used)]
+#![cfg_attr(not(test), allow(dead_code))]
+
+#[cfg(test)]
 use proptest::test_runner::{Config, RngSeed};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::{PagingRegisters, Registers, VcpuState};
 
+#[cfg(test)]
 pub(crate) fn seeded() -> Config {
     Config {
         rng_seed: RngSeed::Fixed(1),
@@ -19,10 +24,10 @@ pub(crate) const MODULE_TEXT: u64 = 0xffff_ffff_c000_0000;
 pub(crate) const PROGRAM: u64 = 0x40_0000;
 const USER_STACK: u64 = 0x8000;
 
-const ORC_IPS: u64 = TEXT + 0x1_0000;
-const ORC_ENTRIES: u64 = TEXT + 0x1_1000;
+pub(crate) const ORC_IPS: u64 = TEXT + 0x1_0000;
+pub(crate) const ORC_ENTRIES: u64 = TEXT + 0x1_1000;
 const BTF: u64 = TEXT + 0x1_2000;
-const KALLSYMS: u64 = TEXT + 0x2_0000;
+pub(crate) const KALLSYMS: u64 = TEXT + 0x2_0000;
 
 /// Structures, each 0x100 bytes after the last.
 pub(crate) const DATA: u64 = TEXT + 0x4_0000;

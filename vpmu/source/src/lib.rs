@@ -2,6 +2,8 @@
 //!
 //! A source belongs to the thread that runs its vCPU. When an alarm is due it sends that
 //! thread a signal of the VMM's choosing, which makes `KVM_RUN` return.
+//!
+//! `examples/embed.rs` adds a vPMU to a bare kvm-ioctls loop.
 
 mod clock;
 mod exact;

@@ -12,6 +12,7 @@ use tallyvm_images::session::User;
 use tallyvm_machine::control::Name;
 use tallyvm_machine::{MAX_CPUS, Model, VpmuOptions};
 
+use super::devices::{DiskOption, NetOption};
 use crate::units::{parse_size, parse_time};
 
 #[derive(clap::Args)]
@@ -60,6 +61,23 @@ pub(crate) struct Args {
     /// Run the command as USER[:GROUP], by name or number [default: you]
     #[arg(long, value_parser = parse_user)]
     pub(super) user: Option<Typed<User>>,
+
+    /// Give the guest a raw image as a disk; the first is its root, and it sees nothing of the host but --share
+    #[arg(long, value_name = "FILE[,ro]", conflicts_with = "user")]
+    pub(super) disk: Vec<DiskOption>,
+
+    /// Give the guest a network card on this tap of the host's
+    #[arg(long, value_name = "tap=NAME[,mac=MAC]")]
+    pub(super) net: Vec<NetOption>,
+
+    /// Go on from what `tallyvm snapshot` saved; --disk and --net say where those are now
+    #[arg(long, value_name = "DIR")]
+    #[arg(conflicts_with_all = ["cpus", "memory", "kernel", "initrd", "append", "user", "share", "command"])]
+    pub(super) restore: Option<PathBuf>,
+
+    /// Run without seccomp filters
+    #[arg(long)]
+    pub(super) no_jail: bool,
 
     /// Share a host folder with the guest
     #[arg(long, value_name = "HOST[:GUEST][,ro]")]
@@ -226,6 +244,8 @@ pub(super) mod tests {
             "--user no-such-user",
             "--user root:no-such-group",
             "--initrd x -- true",
+            "--restore x --cpus 2",
+            "--net tap0",
         ] {
             assert!(parse(line.split(' ')).is_err(), "{line}");
         }

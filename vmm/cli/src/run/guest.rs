@@ -3,13 +3,16 @@
 use std::env;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+use tallyvm_images::initramfs::{self, Needs};
 use tallyvm_images::lab::Flavour;
 use tallyvm_images::layout::{Export, Layout};
 use tallyvm_images::session::Plan;
-use tallyvm_images::{Cache, Kernel, init, initramfs};
-use tallyvm_machine::KernelKind;
+use tallyvm_images::{Cache, Kernel, init, modules_disk};
+use tallyvm_machine::snapshot::Snapshot;
+use tallyvm_machine::{Disk, KernelKind, Tap, VpmuOptions};
 
 use super::Args;
 use crate::units::{MIB, format_size};
@@ -18,11 +21,15 @@ use crate::units::{MIB, format_size};
 const LINUX_MIN_MEMORY: u64 = 128 * MIB;
 /// A panic or a reboot ends the VM, through the keyboard controller's reset line.
 const LINUX_ARGS: &str = "console=ttyS0 reboot=k panic=-1";
+/// Without a legacy BIOS to fall back on, Linux must be told to reboot through ACPI.
+const DISK_ARGS: &str = "console=ttyS0 reboot=acpi panic=-1";
 
 pub(super) enum Kind {
     /// Linux with our init, which runs a command.
     Session(Box<Plan>),
-    /// Linux with the user's initrd.
+    /// Linux with our init, which hands over to a disk's.
+    Disk,
+    /// Linux with the user's initrd, or with a snapshot's.
     OwnInitrd,
     BareMetal,
 }
@@ -32,16 +39,19 @@ pub(super) struct Guest<'a> {
     pub(super) args: &'a Args,
     pub(super) kind: Kind,
     pub(super) exports: Vec<Export>,
+    pub(super) disks: Vec<Disk>,
+    pub(super) snapshot: Option<Arc<Snapshot>>,
 }
 
 pub(super) struct BootFiles {
     pub(super) kernel: PathBuf,
     pub(super) initrd: Option<PathBuf>,
+    pub(super) modules: Option<Disk>,
 }
 
 impl<'a> Guest<'a> {
     /// Finds the mistakes that can be found quickly.
-    pub(super) fn check(args: &'a Args) -> anyhow::Result<Self> {
+    pub(super) fn check(args: &'a Args, snapshot: Option<Arc<Snapshot>>) -> anyhow::Result<Self> {
         let is_linux = match &args.kernel {
             Some(kernel) => KernelKind::probe(kernel)?.is_linux(),
             None => true,
@@ -61,9 +71,29 @@ impl<'a> Guest<'a> {
             check_initrd(initrd)?;
         }
 
+        let has_disk = !args.disk.is_empty();
+        let disks = match &snapshot {
+            Some(snapshot) => snapshot.disks(&Vec::from_iter(
+                args.disk.iter().map(|disk| disk.path.clone()),
+            ))?,
+            None => (args
+                .disk
+                .iter()
+                .map(|disk| Disk::open(&disk.path, disk.is_writable)))
+            .collect::<Result<_, _>>()?,
+        };
         let (kind, exports) = match (is_linux, &args.initrd) {
             (false, _) => (Kind::BareMetal, Layout::shares_only(&args.share)?),
+            (true, None) if snapshot.is_some() => (Kind::OwnInitrd, Vec::new()),
             (true, Some(_)) => (Kind::OwnInitrd, Layout::shares_only(&args.share)?),
+            (true, None) if has_disk && args.command.is_empty() => {
+                (Kind::Disk, Layout::shares_only(&args.share)?)
+            }
+            (true, None) if has_disk => {
+                let layout = Layout::on_disk(&args.share)?;
+                let plan = Plan::on_disk(args.command.clone(), layout.mounts);
+                (Kind::Session(Box::new(plan)), layout.exports)
+            }
             (true, None) => {
                 let cwd = env::current_dir()
                     .context("cannot find the current folder; change to one that exists")?;
@@ -79,7 +109,38 @@ impl<'a> Guest<'a> {
             args,
             kind,
             exports,
+            disks,
+            snapshot,
         })
+    }
+
+    /// Whether it is a machine that lasts: one that reboots, and is asked to shut down.
+    pub(super) fn is_lasting(&self) -> bool {
+        match &self.snapshot {
+            Some(snapshot) => snapshot.reboots(),
+            None => !self.disks.is_empty() && matches!(self.kind, Kind::Disk | Kind::OwnInitrd),
+        }
+    }
+
+    pub(super) fn vpmu(&self) -> anyhow::Result<Option<VpmuOptions>> {
+        Ok(match &self.snapshot {
+            Some(snapshot) => snapshot.vpmu(self.args.vpmu())?,
+            None => self.args.vpmu().cloned(),
+        })
+    }
+
+    pub(super) fn has_network(&self) -> bool {
+        !self.args.net.is_empty() || self.snapshot.as_ref().is_some_and(|it| it.has_taps())
+    }
+
+    pub(super) fn taps(&self) -> Result<Vec<Tap>, tallyvm_machine::Error> {
+        let nets = self.args.net.iter();
+        match &self.snapshot {
+            Some(snapshot) => {
+                snapshot.taps(&Vec::from_iter(nets.map(|net| (net.tap.clone(), net.mac))))
+            }
+            None => nets.map(|net| Tap::open(&net.tap, net.mac)).collect(),
+        }
     }
 
     /// Fetches and builds whatever the cache lacks.
@@ -89,13 +150,14 @@ impl<'a> Guest<'a> {
             initrd,
             ..
         } = self.args;
-        let needs_our_init = matches!(self.kind, Kind::Session(_));
+        let needs_our_init = matches!(self.kind, Kind::Session(_) | Kind::Disk);
         if let Some(kernel) = named
             && !needs_our_init
         {
             return Ok(BootFiles {
                 kernel: kernel.clone(),
                 initrd: initrd.clone(),
+                modules: None,
             });
         }
 
@@ -110,21 +172,41 @@ impl<'a> Guest<'a> {
             None if emulated => linux.elf(&cache)?,
             None => linux.image().to_owned(),
         };
+        let needs = Needs {
+            paravirt: self.args.is_paravirt(),
+            disk: needs_our_init && !self.disks.is_empty(),
+            network: self.has_network(),
+        };
         let initrd = match initrd {
             Some(path) => path.clone(),
-            None if self.args.is_paravirt() => initramfs::build_for_paravirt(&cache, &linux)?,
-            None => initramfs::build(&cache, &linux)?,
+            None => initramfs::build_for(&cache, &linux, needs)?,
         };
+        let modules = needs
+            .disk
+            .then(|| modules_disk::build(&cache, &linux))
+            .transpose()?
+            .flatten();
         Ok(BootFiles {
             kernel,
             initrd: Some(initrd),
+            modules: modules
+                .map(|path| Disk::built_in(&path, modules_disk::SERIAL))
+                .transpose()?,
         })
     }
 
     /// The kernel's command line. The user's words come last, so that they win.
     pub(super) fn cmdline(&self) -> String {
+        if let Some(snapshot) = &self.snapshot {
+            return snapshot.cmdline().into();
+        }
         let mut words = match self.kind {
             Kind::Session(_) => vec![LINUX_ARGS, init::KERNEL_ARGS],
+            // An emulated CPU needs the short cuts.
+            Kind::Disk if Flavour::current().is_some() => {
+                vec![DISK_ARGS, init::BOOT_DISK, init::KERNEL_ARGS]
+            }
+            Kind::Disk => vec![DISK_ARGS, init::BOOT_DISK],
             Kind::OwnInitrd => vec![LINUX_ARGS],
             Kind::BareMetal => vec![],
         };

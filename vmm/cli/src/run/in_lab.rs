@@ -5,6 +5,7 @@
 //! paths may be pipes or devices that no lab can see. Control requests go in through the session's
 //! tunnel.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Seek};
@@ -22,6 +23,7 @@ use tallyvm_images::session::{self, Outcome, Plan, User, splice};
 
 use tallyvm_machine::control::{self, Answer, Claim, Client, Name, Request, Response};
 
+use super::TIME_TO_SHUT_DOWN;
 use super::guest::{Guest, Kind};
 use super::profiling::OwnRecording;
 use super::summary::{Ending, Summary};
@@ -78,6 +80,7 @@ pub(super) fn run(
     supervisor.attach(Proxy {
         lab: lab.handle(),
         socket: control::default_socket_path(claim.name()),
+        time_to_stop: TIME_TO_STOP + TIME_TO_SHUT_DOWN * guest.is_lasting().into(),
     });
     let (mut destination, recording) = recording.map(|own| (own.destination, own.file)).unzip();
     destination.iter_mut().for_each(Destination::keep);
@@ -122,10 +125,24 @@ fn lab_config(guest: &Guest, flavour: Flavour, scratch: &Path) -> io::Result<Con
     }
     // The lab sees all of the host but these.
     let is_hidden = |folder: &&Path| folder.starts_with("/run") || folder.starts_with("/dev");
-    for file in [&args.kernel, &args.initrd].into_iter().flatten() {
-        if let Some(folder) = file.canonicalize()?.parent().filter(is_hidden) {
-            share(folder, folder, false);
+    let disks = guest
+        .disks
+        .iter()
+        .map(|disk| (disk.path(), disk.is_writable()));
+    let files = [&args.kernel, &args.initrd].into_iter().flatten();
+    let mut folders = BTreeMap::<PathBuf, bool>::new();
+    for (file, is_writable) in files.map(|file| (file.as_path(), false)).chain(disks) {
+        if let Some(folder) = file
+            .canonicalize()?
+            .parent()
+            .filter(|it| is_writable || is_hidden(it))
+        {
+            *folders.entry(folder.into()).or_default() |= is_writable;
         }
+    }
+    // A snapshot names its disks by their paths, so those are the same inside.
+    for (folder, is_writable) in folders {
+        share(&folder, &folder, is_writable);
     }
     Ok(config)
 }
@@ -164,8 +181,22 @@ fn inner_options(guest: &Guest, name: &Name) -> io::Result<Vec<OsString>> {
     };
     option("lab", "never".into());
     option("name", name.to_string().into());
-    option("cpus", args.cpus.to_string().into());
-    option("memory", format_size(args.memory).into());
+    if let Some(folder) = &args.restore {
+        option("restore", folder.canonicalize()?.into());
+    } else {
+        option("cpus", args.cpus.to_string().into());
+        option("memory", format_size(args.memory).into());
+        for (name, file) in [("kernel", &args.kernel), ("initrd", &args.initrd)] {
+            if let Some(file) = file {
+                option(name, file.canonicalize()?.into());
+            }
+        }
+    }
+    for disk in &args.disk {
+        let mut text = OsString::from(disk.path.canonicalize()?);
+        text.push(if disk.is_writable { ",rw" } else { ",ro" });
+        option("disk", text);
+    }
     option("summary", Path::new(SCRATCH).join(SUMMARY).into());
     if args.console.is_some() {
         option("console", Path::new(SCRATCH).join(CONSOLE).into());
@@ -186,11 +217,6 @@ fn inner_options(guest: &Guest, name: &Name) -> io::Result<Vec<OsString>> {
     if let Some(timeout) = args.timeout {
         option("timeout", format!("{}ms", timeout.as_millis()).into());
     }
-    for (name, file) in [("kernel", &args.kernel), ("initrd", &args.initrd)] {
-        if let Some(file) = file {
-            option(name, file.canonicalize()?.into());
-        }
-    }
     for text in &args.append {
         option("append", text.into());
     }
@@ -209,6 +235,7 @@ fn inner_options(guest: &Guest, name: &Name) -> io::Result<Vec<OsString>> {
         option("share", text);
     }
     words.extend(args.verbose.then(|| "--verbose".into()));
+    words.extend(args.no_jail.then(|| "--no-jail".into()));
     words.push("--".into());
     words.extend(args.command.iter().cloned());
     Ok(words)
@@ -254,6 +281,7 @@ fn following<T>(
 struct Proxy {
     lab: session::Handle,
     socket: PathBuf,
+    time_to_stop: Duration,
 }
 
 impl Proxy {
@@ -289,7 +317,7 @@ impl Running for Proxy {
     fn stop(&self) {
         // Given the chance, the tallyvm inside ends the VM in good order and writes its summary.
         let grace = match self.ask(&Request::Stop) {
-            Some(Response::Done) => TIME_TO_STOP,
+            Some(Response::Done) => self.time_to_stop,
             _ => Duration::ZERO,
         };
         let lab = self.lab.clone();
@@ -312,7 +340,7 @@ mod tests {
         let line = "--vpmu --cpus 3 --memory 1.5G --timeout 1.5m --user 7:8 --append -x --verbose \
                     --share /usr/../etc,ro --share /usr:/mnt --console c -- sh --lab";
         let outer = parse(line.split(' ')).unwrap();
-        let words = inner_options(&Guest::check(&outer).unwrap(), &"a".parse().unwrap());
+        let words = inner_options(&Guest::check(&outer, None).unwrap(), &"a".parse().unwrap());
         let inner = parse(words.unwrap()).unwrap();
 
         assert!(inner.lab == When::Never && inner.vpmu.is_some() && inner.verbose);

@@ -11,6 +11,7 @@
 
 mod args;
 mod console;
+mod devices;
 mod guest;
 mod in_lab;
 mod on_kvm;
@@ -23,12 +24,15 @@ use std::fs::{File, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{anyhow, bail};
+use anyhow::{anyhow, bail, ensure};
 use tallyvm_images::lab::Flavour;
 use tallyvm_machine::SourceKind;
 use tallyvm_machine::control::{self, Claim};
 use tallyvm_machine::host::{self, Kvm};
+use tallyvm_machine::snapshot::Snapshot;
 
 pub(crate) use args::Args;
 use args::When;
@@ -38,25 +42,37 @@ use summary::{Ending, Reason};
 use supervisor::Supervisor;
 use tenancy::Broker;
 
+/// How long a guest with a disk has to obey its power button. Systemd gives a service as long.
+pub(crate) const TIME_TO_SHUT_DOWN: Duration = Duration::from_secs(90);
+
 /// Where the VM runs.
 enum Place {
     Here,
     Lab { because: String },
 }
 
-pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     if args.verbose {
         log::set_max_level(log::LevelFilter::Debug);
     }
     // Whatever can be refused is refused before anything slow starts. The name goes before the
     // files, which may be those of the VM that has it.
-    let guest = Guest::check(args)?;
+    let snapshot = adopt_snapshot(&mut args)?;
+    let args = &args;
+    let guest = Guest::check(args, snapshot)?;
     let place = choose_place(args)?;
+    if let Place::Lab { because } = &place {
+        ensure!(
+            !guest.has_network(),
+            "{because}: a lab cannot reach this machine's taps; leave --net out, or make the tap \
+             and run this inside `tallyvm lab`"
+        );
+    }
     let claim = Claim::new(args.name.clone())?;
     let broker = Broker::find(args)?;
     let lease = (broker
         .as_ref()
-        .map(|broker| broker.join(args, claim.name())))
+        .map(|broker| broker.join(&guest, claim.name())))
     .transpose()?;
     let summary_file = create(args.summary.as_deref(), "summary")?;
     let console_file = create(args.console.as_deref(), "console")?;
@@ -93,6 +109,17 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     // `tallyvm stop` returns when the name is free, so that comes last.
     drop(control);
     Ok(summary.exit.status.into())
+}
+
+/// Has `args` describe the machine of `--restore`, but for its vPMU, which they may only adjust.
+fn adopt_snapshot(args: &mut Args) -> anyhow::Result<Option<Arc<Snapshot>>> {
+    let Some(folder) = &args.restore else {
+        return Ok(None);
+    };
+    let snapshot = Snapshot::open(folder)?;
+    (args.cpus, args.memory) = (snapshot.cpus(), snapshot.memory());
+    (args.kernel, args.initrd) = (Some(snapshot.kernel()), snapshot.initrd());
+    Ok(Some(snapshot.into()))
 }
 
 fn choose_place(args: &Args) -> anyhow::Result<Place> {

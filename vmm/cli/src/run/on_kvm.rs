@@ -7,15 +7,18 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{iter, thread};
 
+use anyhow::Context;
+use tallyvm_images::init;
 use tallyvm_images::session::{self, Outcome, Plan, Session};
 use tallyvm_machine::control::{Answer, Client, Request};
 use tallyvm_machine::{Config, Exit, Handle, LastBranch, Machine, OnLoss, Share};
 use tallyvm_share::{Export, Server};
 use vpmu_lease::Lease;
 
+use super::TIME_TO_SHUT_DOWN;
 use super::console::{Console, Outlets, Tail};
 use super::guest::{Guest, Kind};
 use super::profiling::{OwnRecording, Profiled, Recording};
@@ -26,10 +29,14 @@ use crate::{logger, trace};
 
 /// How long a stopped machine may take to wind down. A console that nobody reads never does.
 const WIND_DOWN: Duration = Duration::from_secs(3);
+/// How long a Linux without a disk has to obey its power button.
+const BRIEF_GRACE: Duration = Duration::from_secs(2);
 
 enum Event {
     /// The machine has stopped, and its console is written out.
     Ended(End),
+    /// The guest has reset a machine that reboots.
+    Reset,
     /// Something outside wants it stopped.
     Interrupt(Outcome),
 }
@@ -48,6 +55,10 @@ pub(super) fn run(
     lease: Option<Arc<Lease>>,
 ) -> anyhow::Result<Summary> {
     let args = guest.args;
+    let (vpmu, taps) = (guest.vpmu()?, guest.taps()?);
+    let must_be_lossless = vpmu
+        .as_ref()
+        .is_some_and(|vpmu| vpmu.on_loss == OnLoss::Fail);
     let files = guest.boot_files(supervisor.is_emulated())?;
     let (_servers, shares) = serve_exports(guest)?;
     let (events, inbox) = mpsc::channel();
@@ -62,8 +73,13 @@ pub(super) fn run(
         console_input: None,
         session: None,
         shares,
-        vpmu: args.vpmu().cloned(),
+        disks: guest.disks.iter().cloned().chain(files.modules).collect(),
+        taps,
+        vpmu,
         lease,
+        snapshot: guest.snapshot.clone(),
+        on_reset: None,
+        is_jailed: !args.no_jail,
     };
     log::debug!(
         "booting {} with: {}",
@@ -80,13 +96,10 @@ pub(super) fn run(
     };
     let ending = match &guest.kind {
         Kind::Session(plan) => run.command(config, plan, recording)?,
-        Kind::OwnInitrd | Kind::BareMetal => run.on_console(config, recording)?,
+        Kind::Disk | Kind::OwnInitrd | Kind::BareMetal => run.on_console(config, recording)?,
     };
 
     let mut summary = supervisor.summarise(ending);
-    let must_be_lossless = args
-        .vpmu()
-        .is_some_and(|vpmu| matches!(vpmu.on_loss, OnLoss::Fail));
     if must_be_lossless && !summary.losses.is_empty() {
         log::error!("counts were lost, and --vpmu has on-loss=fail");
         summary.exit = Ending::failure(Reason::CounterLoss);
@@ -97,7 +110,11 @@ pub(super) fn run(
 fn serve_exports(guest: &Guest) -> Result<(Vec<Server>, Vec<Share>), tallyvm_share::Error> {
     let served = guest.exports.iter().map(|export| {
         let (path, writable) = (export.path.clone(), export.writable);
-        let (server, backend) = Server::spawn(&Export { path, writable })?;
+        let (server, backend) = Server::spawn(&Export {
+            path,
+            writable,
+            is_jailed: !guest.args.no_jail,
+        })?;
         let tag = export.tag.clone();
         Ok((server, Share { tag, backend }))
     });
@@ -187,9 +204,13 @@ impl Run<'_> {
         mut config: Config,
         recording: Option<OwnRecording>,
     ) -> anyhow::Result<Ending> {
-        let wants_keys = matches!(self.guest.kind, Kind::OwnInitrd) && terminal::is_foreground();
+        let wants_keys = !matches!(self.guest.kind, Kind::BareMetal) && terminal::is_foreground();
         if wants_keys || !io::stdin().is_terminal() {
             config.console_input = Some(duplicate(io::stdin())?);
+        }
+        if self.guest.is_lasting() {
+            let events = self.events.clone();
+            config.on_reset = Some(Box::new(move || _ = events.send(Event::Reset)));
         }
         let (machine, profiled) = self.build(config)?;
         let handle = machine.handle();
@@ -203,14 +224,61 @@ impl Run<'_> {
         self.launch(machine, || ())?;
         let _recording = self.record(recording).inspect_err(|_| handle.stop())?;
         handle.resume();
-        let timeout = self.guest.args.timeout.unwrap_or(Duration::MAX);
-        let outcome = match self.inbox.recv_timeout(timeout) {
-            Ok(Event::Ended(end)) => return self.judge(end),
-            Ok(Event::Interrupt(outcome)) => outcome,
-            Err(_) => Outcome::TimedOut,
+        self.await_end(&handle)
+    }
+
+    /// Sees the guest through its reboots and its shutdown.
+    fn await_end(&self, machine: &Handle) -> anyhow::Result<Ending> {
+        let mut deadline =
+            (self.guest.args.timeout).and_then(|timeout| Instant::now().checked_add(timeout));
+        // Who has pressed the power button.
+        let mut asked_by = None;
+        let outcome = loop {
+            let left = deadline.map_or(Duration::MAX, |at| {
+                at.saturating_duration_since(Instant::now())
+            });
+            match self.inbox.recv_timeout(left) {
+                Ok(Event::Ended(end)) => return self.judge(end),
+                Ok(Event::Reset) if asked_by.is_none() && self.console.drain().panic.is_none() => {
+                    machine.reboot().inspect_err(|_| machine.stop())?;
+                }
+                Ok(Event::Reset) => {
+                    let exit = Ok(Exit::Reset);
+                    let end = self
+                        .wind_down(machine)
+                        .context("the machine does not stop")?;
+                    return self.judge(End { exit, ..end });
+                }
+                Ok(Event::Interrupt(outcome)) => match self.grace_for(&outcome) {
+                    Some(grace) if asked_by.is_none() && machine.press_power_button().is_ok() => {
+                        deadline = Some(Instant::now() + grace.min(left));
+                        asked_by = Some(outcome);
+                    }
+                    _ => break outcome,
+                },
+                Err(_) => {
+                    if asked_by.is_some() && self.guest.is_lasting() {
+                        log::warn!(
+                            "the guest ignored its power button; give it acpid, or systemd with dbus"
+                        );
+                    }
+                    break asked_by.unwrap_or(Outcome::TimedOut);
+                }
+            }
         };
-        self.wind_down(&handle);
+        self.wind_down(machine);
         Ok(Ending::announce(&outcome))
+    }
+
+    /// How long the guest has to shut down, if it is asked to.
+    fn grace_for(&self, outcome: &Outcome) -> Option<Duration> {
+        match (outcome, self.guest.is_lasting(), &self.guest.kind) {
+            (Outcome::Interrupted(libc::SIGTERM) | Outcome::Cancelled, true, _) => {
+                Some(TIME_TO_SHUT_DOWN)
+            }
+            (Outcome::Interrupted(libc::SIGTERM), false, Kind::OwnInitrd) => Some(BRIEF_GRACE),
+            _ => None,
+        }
     }
 
     fn build(&self, config: Config) -> anyhow::Result<(Machine, Profiled)> {
@@ -260,7 +328,7 @@ impl Run<'_> {
         machine.stop();
         iter::from_fn(|| self.inbox.recv_timeout(WIND_DOWN).ok()).find_map(|event| match event {
             Event::Ended(end) => Some(end),
-            Event::Interrupt(_) => None,
+            Event::Reset | Event::Interrupt(_) => None,
         })
     }
 
@@ -277,6 +345,10 @@ impl Run<'_> {
         let panic = tail
             .panic
             .filter(|_| !matches!(self.guest.kind, Kind::BareMetal));
+        let complaint_of_init = tail
+            .lines
+            .iter()
+            .find_map(|line| line.strip_prefix(init::COMPLAINT));
         let (reason, complaint) = match (exit?, panic) {
             (Exit::CounterLoss, _) => return Ok(Ending::failure(Reason::CounterLoss)),
             (Exit::Reset | Exit::TripleFault, Some(line)) => {
@@ -286,6 +358,15 @@ impl Run<'_> {
                 Reason::TripleFault,
                 "the guest crashed with a triple fault".into(),
             ),
+            (Exit::PowerOff, _)
+                if matches!(self.guest.kind, Kind::Disk)
+                    && let Some(line) = complaint_of_init =>
+            {
+                (
+                    Reason::Error,
+                    format!("the guest could not be set up: {line}"),
+                )
+            }
             _ if has_command => (
                 Reason::Vanished,
                 "the guest shut down before the command ended".into(),

@@ -19,7 +19,7 @@ use super::Args;
 use super::supervisor::Observed;
 use crate::process::has_hung_up;
 use crate::record::{self, Destination};
-use crate::{stat, switches, trace};
+use crate::{snapshot, stat, switches, trace};
 
 /// A machine on this host, as a profiler sees it.
 pub(super) struct Profiled {
@@ -51,6 +51,9 @@ impl Profiled {
                 audit(NoticeKind::Traced, "traced")
             }
             Request::Trace { .. } => audit(NoticeKind::Denied, "introspect forbids a trace"),
+            Request::Snapshot { .. } if self.machine.may_snapshot().is_ok() => {
+                audit(NoticeKind::Profiled, "saved in a snapshot")
+            }
             Request::Vcpus => {
                 let mut counters = self.counters.lock().unwrap_or_else(PoisonError::into_inner);
                 if !counters.contains(&client) {
@@ -108,6 +111,9 @@ impl Profiled {
                 let namer =
                     Namer::new(folders, self.is_bare_metal.then_some(self.kernel.as_ref()))?;
                 trace::serve(&self.machine, namer, pid, branches, duration)?
+            }
+            Request::Snapshot { copies_disks } => {
+                snapshot::serve(self.machine.clone(), copies_disks)?
             }
             Request::Status | Request::Stop => bail!("that is not a profiler's request"),
         })

@@ -18,6 +18,7 @@ use vpmu_lease::protocol::Applicant;
 use vpmu_lease::{Connection, Connector, Lease};
 
 use super::Args;
+use super::guest::Guest;
 use crate::places;
 
 /// In the lab.
@@ -60,16 +61,20 @@ impl Broker {
         }))
     }
 
-    pub(super) fn join(&self, args: &Args, name: &Name) -> anyhow::Result<Arc<Lease>> {
+    pub(super) fn join(&self, guest: &Guest, name: &Name) -> anyhow::Result<Arc<Lease>> {
         let socket = self.socket.clone();
         let connector: Connector = match self.is_relayed {
             true => Box::new(move || await_relay(&socket)),
             false => Box::new(move || Connection::dial(&socket)),
         };
         let applicant = Applicant {
-            tenant: args.tenant.clone(),
+            tenant: guest
+                .args
+                .tenant
+                .clone()
+                .or_else(|| Some(guest.snapshot.as_ref()?.tenant()?.into())),
             vm: name.to_string(),
-            vcpus: args.cpus,
+            vcpus: guest.args.cpus,
         };
         let join = if self.is_required {
             Lease::join_or_wait

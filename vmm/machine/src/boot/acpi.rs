@@ -1,4 +1,4 @@
-//! The ACPI tables of a hardware-reduced machine: CPUs, a PCI bus, a serial port, power-off.
+//! The ACPI tables of a hardware-reduced machine: CPUs, a PCI bus, a serial port, power.
 
 use acpi_tables::Aml;
 use acpi_tables::aml::{self, AddressSpace, AddressSpaceCacheable, Device, EISAName, Name};
@@ -121,10 +121,33 @@ fn dsdt(cpus: u8) -> Sdt {
     for id in 0..cpus {
         device(&format!("C{id:03X}"), &"ACPI0007", id, vec![]);
     }
+    device("PWRB", &EISAName::new("PNP0C0C"), 0, vec![]);
+    power_button_event(&mut body);
     let soft_off = aml::Package::new(vec![&platform::SLEEP_TYPE_OFF]);
     Name::new("_S5_".into(), &soft_off).to_aml_bytes(&mut body);
 
     let mut dsdt = Sdt::new(*b"DSDT", 36, 6, OEM, TABLE, REVISION);
     dsdt.append_slice(&body);
     dsdt
+}
+
+/// A generic event device (ACPI 6.5, section 5.6.9), whose one event is the power button.
+fn power_button_event(body: &mut Vec<u8>) {
+    const PRESSED: u8 = 0x80;
+    let line = aml::Interrupt::new(true, true, false, false, platform::POWER_BUTTON_IRQ);
+    let button = aml::Path::new("\\_SB_.PWRB");
+    Device::new(
+        "_SB_.GED_".into(),
+        vec![
+            &Name::new("_HID".into(), &"ACPI0013"),
+            &Name::new("_CRS".into(), &aml::ResourceTemplate::new(vec![&line])),
+            &aml::Method::new(
+                "_EVT".into(),
+                1,
+                true,
+                vec![&aml::Notify::new(&button, &PRESSED)],
+            ),
+        ],
+    )
+    .to_aml_bytes(body);
 }

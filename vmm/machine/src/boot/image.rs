@@ -1,7 +1,7 @@
 //! Recognises a kernel file, and finds the parts of it to load.
 
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use linux_loader::loader::bootparam::{XLF_KERNEL_64, setup_header};
@@ -65,7 +65,7 @@ pub(super) enum Flaw {
 
 pub(crate) struct Kernel {
     path: PathBuf,
-    file: File,
+    pub(crate) file: File,
     pub(super) image: Image,
 }
 
@@ -108,9 +108,8 @@ impl Kernel {
 
     pub(super) fn load(&self, memory: &GuestMemoryMmap) -> Result<(), Error> {
         let load = |segment: &Segment| {
-            let mut file = self.file.try_clone()?;
-            file.seek(SeekFrom::Start(segment.offset))?;
-            copy_in(memory, segment.address, &mut file, segment.file_size)
+            let part = segment.offset..segment.offset + segment.file_size;
+            copy_in(memory, segment.address, &self.file, part)
         };
         let loaded = self.image.segments.iter().try_for_each(load);
         loaded.map_err(unreadable("kernel", &self.path))

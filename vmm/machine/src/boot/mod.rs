@@ -7,7 +7,7 @@ mod linux;
 mod multiboot;
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -64,7 +64,7 @@ fn unreadable(what: &'static str, path: &Path) -> impl Fn(io::Error) -> Error {
 }
 
 /// Opens a regular file and gives its length.
-fn open(path: &Path) -> io::Result<(File, u64)> {
+pub(crate) fn open(path: &Path) -> io::Result<(File, u64)> {
     // Checked first, since opening a FIFO would block.
     let metadata = path.metadata()?;
     if !metadata.is_file() {
@@ -73,55 +73,78 @@ fn open(path: &Path) -> io::Result<(File, u64)> {
     Ok((File::open(path)?, metadata.len()))
 }
 
-/// Fills the guest's memory for a boot of `kernel`.
-pub(crate) fn load(
-    memory: &GuestMemoryMmap,
-    kernel: &Kernel,
-    initrd: Option<&Path>,
-    cmdline: &str,
-    cpus: u8,
-) -> Result<Entry, Error> {
-    if cmdline.len() >= CMDLINE_SIZE {
-        return Err(Error::LongCmdline(cmdline.len()));
-    }
-    let initrd = match initrd {
-        Some(path) => Some((path, open(path).map_err(unreadable("initrd", path))?)),
-        None => None,
-    };
-    let initrd_size = initrd.as_ref().map_or(0, |(_, (_, size))| *size);
-    let room = memory::low_end(memory).min(INITRD_END);
-    let needs = kernel.end().saturating_add(initrd_size + PAGE_SIZE);
-    if needs > room {
-        let needs = needs.div_ceil(MIB);
-        return Err(Error::NoRoom { needs });
-    }
-
-    kernel.load(memory)?;
-    let initrd_start = (room - initrd_size) / PAGE_SIZE * PAGE_SIZE;
-    let initrd = match initrd {
-        Some((path, (mut file, size))) => {
-            copy_in(memory, initrd_start, &mut file, size).map_err(unreadable("initrd", path))?;
-            Some(initrd_start..initrd_start + size)
-        }
-        None => None,
-    };
-    write_low(memory, CMDLINE, cmdline.as_bytes());
-    write_low(memory, ACPI.start, &acpi::tables(cpus));
-
-    let entry = match kernel.kind() {
-        KernelKind::Multiboot => multiboot::prepare(memory, kernel, initrd),
-        _ => linux::prepare(memory, kernel, initrd),
-    };
-    entry.write_tables(memory);
-    Ok(entry)
+/// What a machine boots. The files stay open, for its reboots and snapshots.
+pub(crate) struct Boot {
+    pub(crate) kernel: Kernel,
+    pub(crate) initrd: Option<Initrd>,
+    pub(crate) cmdline: String,
 }
 
-fn copy_in(memory: &GuestMemoryMmap, address: u64, file: &mut File, size: u64) -> io::Result<()> {
-    if size == 0 {
+pub(crate) struct Initrd {
+    path: PathBuf,
+    pub(crate) file: File,
+    size: u64,
+}
+
+impl Boot {
+    pub(crate) fn open(kernel: &Path, initrd: Option<&Path>, cmdline: &str) -> Result<Self, Error> {
+        let kernel = Kernel::open(kernel)?;
+        if cmdline.len() >= CMDLINE_SIZE {
+            return Err(Error::LongCmdline(cmdline.len()));
+        }
+        let open_initrd = |path: &Path| {
+            let (file, size) = open(path).map_err(unreadable("initrd", path))?;
+            let path = path.into();
+            Ok(Initrd { path, file, size })
+        };
+        Ok(Self {
+            initrd: initrd.map(open_initrd).transpose()?,
+            cmdline: cmdline.into(),
+            kernel,
+        })
+    }
+
+    /// Fills the guest's memory, which must be zeros.
+    pub(crate) fn load(&self, memory: &GuestMemoryMmap, cpus: u8) -> Result<Entry, Error> {
+        let kernel = &self.kernel;
+        let initrd_size = self.initrd.as_ref().map_or(0, |initrd| initrd.size);
+        let room = memory::low_end(memory).min(INITRD_END);
+        let needs = kernel.end().saturating_add(initrd_size + PAGE_SIZE);
+        if needs > room {
+            let needs = needs.div_ceil(MIB);
+            return Err(Error::NoRoom { needs });
+        }
+
+        kernel.load(memory)?;
+        let start = (room - initrd_size) / PAGE_SIZE * PAGE_SIZE;
+        if let Some(Initrd { path, file, size }) = &self.initrd {
+            copy_in(memory, start, file, 0..*size).map_err(unreadable("initrd", path))?;
+        }
+        let initrd = self.initrd.as_ref().map(|_| start..start + initrd_size);
+        write_low(memory, CMDLINE, self.cmdline.as_bytes());
+        write_low(memory, ACPI.start, &acpi::tables(cpus));
+
+        let entry = match kernel.kind() {
+            KernelKind::Multiboot => multiboot::prepare(memory, kernel, initrd),
+            _ => linux::prepare(memory, kernel, initrd),
+        };
+        entry.write_tables(memory);
+        Ok(entry)
+    }
+}
+
+fn copy_in(
+    memory: &GuestMemoryMmap,
+    address: u64,
+    mut file: &File,
+    part: Range<u64>,
+) -> io::Result<()> {
+    if part.is_empty() {
         return Ok(());
     }
-    memory
-        .read_exact_volatile_from(GuestAddress(address), file, size as usize)
+    file.seek(SeekFrom::Start(part.start))?;
+    let size = (part.end - part.start) as usize;
+    (memory.read_exact_volatile_from(GuestAddress(address), &mut file, size))
         .map_err(io::Error::other)
 }
 

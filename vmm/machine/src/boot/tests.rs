@@ -57,10 +57,13 @@ fn bzimage() -> Vec<u8> {
 fn boot(bytes: &[u8], cmdline: &str) -> Result<(KernelKind, Option<[u8; 4]>), Error> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
-    let kernel = Kernel::open(file.path())?;
+    let boot = Boot::open(file.path(), None, cmdline)?;
     let memory = memory::allocate(4 * MIB).unwrap();
-    let (Entry::Linux(entry) | Entry::Multiboot(entry)) = load(&memory, &kernel, None, cmdline, 1)?;
-    Ok((kernel.kind(), memory.read_obj(GuestAddress(entry)).ok()))
+    let (Entry::Linux(entry) | Entry::Multiboot(entry)) = boot.load(&memory, 1)?;
+    Ok((
+        boot.kernel.kind(),
+        memory.read_obj(GuestAddress(entry)).ok(),
+    ))
 }
 
 #[test]

@@ -25,8 +25,15 @@ pub(super) const MAX_BODY: usize = 256 << 10;
 pub enum Request {
     /// Answered by [`Response::Status`].
     Status,
-    /// Answered by [`Response::Done`], perhaps before the VM has ended.
+    /// Answered by [`Response::Done`], perhaps before the VM has ended. A guest with a disk is
+    /// asked to shut down the first time, and ended the second.
     Stop,
+    /// Answered by [`Response::Done`] and a [snapshot](crate::snapshot::receive). The guest stands
+    /// still until the client hangs up, or sends a byte to end it.
+    Snapshot {
+        /// Whether the guest is to go on, and will so change its disks.
+        copies_disks: bool,
+    },
     /// Answered by [`Response::Vcpus`].
     Vcpus,
     /// Answered by [`Response::Feed`], and then by the feed itself.

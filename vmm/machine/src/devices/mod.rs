@@ -1,5 +1,6 @@
 //! The machine's devices, and the routing of port and memory accesses to them.
 
+pub(crate) mod chipset;
 pub(crate) mod pci;
 pub(crate) mod platform;
 pub(crate) mod serial;
@@ -7,7 +8,10 @@ pub(crate) mod virtio;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use serde::{Deserialize, Serialize};
+
 use crate::config::Exit;
+use crate::error::Result;
 use pci::PciBus;
 use platform::Platform;
 use serial::Serial;
@@ -26,7 +30,31 @@ pub(crate) struct Bus {
     pub(crate) pci: Mutex<PciBus>,
 }
 
+/// The devices' registers. Their queues are in the guest's RAM.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct BusState {
+    #[serde(with = "serial::State")]
+    serial: vm_superio::serial::SerialState,
+    fw_cfg_item: u64,
+    pci: pci::State,
+}
+
 impl Bus {
+    pub(crate) fn save(&self) -> BusState {
+        BusState {
+            serial: self.serial.save(),
+            fw_cfg_item: lock(&self.platform).item,
+            pci: lock(&self.pci).save(),
+        }
+    }
+
+    /// The interrupt controllers must have been restored already.
+    pub(crate) fn restore(&self, state: &BusState) -> Result<()> {
+        self.serial.restore(&state.serial)?;
+        lock(&self.platform).item = state.fw_cfg_item;
+        lock(&self.pci).restore(&state.pci)
+    }
+
     pub(crate) fn read_port(&self, port: u16, data: &mut [u8]) {
         data.fill(FLOATING_BUS);
         match port {

@@ -12,6 +12,8 @@ pub(crate) const SLEEP_PORT: u16 = 0x600;
 pub(crate) const SLEEP_TYPE_OFF: u8 = 5;
 const SLEEP_OFF: u8 = SLEEP_TYPE_OFF << 2 | 1 << 5;
 
+pub(crate) const POWER_BUTTON_IRQ: u32 = 5;
+
 const EXIT_PORT: u16 = 0xf4;
 
 /// QEMU's firmware configuration device, without its files.
@@ -28,7 +30,7 @@ pub(crate) struct Platform {
     cpus: u8,
     ram: u64,
     /// What is left to read of the selected item.
-    item: u64,
+    pub(super) item: u64,
 }
 
 impl Platform {

@@ -5,8 +5,9 @@ use std::io::{self, BufReader, Read, Write};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use kvm_ioctls::VmFd;
+use serde::{Deserialize, Serialize};
 use vm_superio::Trigger;
-use vm_superio::serial::NoEvents;
+use vm_superio::serial::{NoEvents, SerialState};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::lock;
@@ -20,7 +21,23 @@ const RECEIVE_INTERRUPT: u8 = 1;
 const REQUEST_TO_SEND: u8 = 1 << 1;
 const LOOPBACK: u8 = 1 << 4;
 
-struct Line(EventFd);
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "SerialState")]
+pub(super) struct State {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
+}
+
+#[derive(Clone)]
+struct Line(Arc<EventFd>);
 
 impl Trigger for Line {
     type E = io::Error;
@@ -44,9 +61,24 @@ impl Serial {
         vm.register_irqfd(&line, IRQ)
             .to("wire the serial interrupt")?;
         Ok(Arc::new(Self {
-            uart: Mutex::new(Uart::new(Line(line), output)),
+            uart: Mutex::new(Uart::new(Line(line.into()), output)),
             touched: Condvar::new(),
         }))
+    }
+
+    pub(super) fn save(&self) -> SerialState {
+        lock(&self.uart).state()
+    }
+
+    pub(super) fn restore(&self, state: &SerialState) -> Result<()> {
+        let mut uart = lock(&self.uart);
+        let line = uart.interrupt_evt().clone();
+        let mut restored = Uart::from_state(state, line, NoEvents, Box::new(io::sink()))
+            .to("restore the serial port")?;
+        std::mem::swap(uart.writer_mut(), restored.writer_mut());
+        *uart = restored;
+        self.touched.notify_one();
+        Ok(())
     }
 
     pub(super) fn read(&self, port: u16) -> u8 {

@@ -9,16 +9,16 @@ use vpmu_core::{Branch, Rings};
 use vpmu_guest::{Inspector, Observer};
 
 use super::trace::{LastBranch, Tracer};
+use crate::board::Board;
 use crate::devices::lock;
 use crate::error::Result;
-use crate::vcpu::Board;
 use crate::vcpu::cpu::Cpu;
 
 const LAST_BRANCHES: usize = 32;
 
 pub(super) struct Audience<'a> {
     board: &'a Board,
-    vcpu: u16,
+    pub(super) vcpu: u16,
     pub(super) tracer: Option<Tracer>,
     /// From the first time that Linux is followed.
     inspector: Option<Arc<Inspector>>,

@@ -26,10 +26,11 @@ use vpmu_core::{Branch, Headroom, Retired, Rings};
 use vpmu_guest::LinearAddress;
 use vpmu_trace::{Instruction, Interpreter};
 
+use crate::board::Board;
 use crate::error::{Context, Result};
 use crate::patch::Hook;
 use crate::vcpu::cpu::{Cpu, RFLAGS_TRAP};
-use crate::vcpu::{Board, kick};
+use crate::vcpu::kick;
 use crate::vpmu::VcpuPmu;
 use audience::Audience;
 use debug::GuestDebug;
@@ -139,6 +140,19 @@ impl<'a> Follower<'a> {
     /// Whether a profiler has asked for a snapshot while we ran the guest's code.
     pub(crate) fn take_was_sampled(&mut self) -> bool {
         std::mem::take(&mut self.was_sampled)
+    }
+
+    /// Whether it is part of the way through a hook, where it cannot be left.
+    pub(crate) fn is_in_a_hook(&self) -> bool {
+        self.lifted.is_some()
+    }
+
+    /// Forgets the guest, which is about to boot again, and ends the host's trace of it.
+    pub(crate) fn reset(&mut self, vcpu: &VcpuFd) -> Result<()> {
+        self.gates.disarm(&self.board.hooks);
+        self.debug.release(vcpu)?;
+        *self = Self::new(self.board, self.audience.vcpu);
+        Ok(())
     }
 
     /// Call when the machine has ended.

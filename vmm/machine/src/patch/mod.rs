@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
 use vpmu_core::Cpuid;
 use vpmu_guest::{AddressSpace, LinearAddress};
 
@@ -39,7 +40,7 @@ pub(crate) fn hide_conflicting_features(cpuid: &mut Cpuid) {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Site {
     /// The handler of this vector.
     Entry(u8),
@@ -118,11 +119,65 @@ struct State {
     removals: u64,
 }
 
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SavedHook {
+    address: u64,
+    site: Site,
+    original: [u8; 8],
+    is_for_rdpmc: bool,
+}
+
 /// A VM's hooks.
 #[derive(Default)]
 pub(crate) struct Hooks(Mutex<State>);
 
 impl Hooks {
+    /// No vCPU may be stepping through one.
+    pub(crate) fn save(&self) -> Vec<SavedHook> {
+        let state = lock(&self.0);
+        let saved = |Known { hook, .. }: &Known| SavedHook {
+            address: hook.address.0,
+            site: hook.site,
+            original: hook.original,
+            is_for_rdpmc: state
+                .for_rdpmc
+                .is_some_and(|own| own.address == hook.address),
+        };
+        state
+            .known
+            .values()
+            .filter(|known| known.is_wanted)
+            .map(saved)
+            .collect()
+    }
+
+    /// Takes these to be the ones in the guest's RAM. No vCPU may be followed.
+    pub(crate) fn restore(&self, hooks: &[SavedHook]) {
+        let state = &mut *lock(&self.0);
+        *state = State {
+            removals: state.removals + 1,
+            unused_since: Some(Instant::now()),
+            ..State::default()
+        };
+        for saved in hooks.iter().take(MAX_HOOKS) {
+            let hook = Hook {
+                address: LinearAddress(saved.address),
+                site: saved.site,
+                original: saved.original,
+            };
+            state.for_rdpmc = saved.is_for_rdpmc.then_some(hook).or(state.for_rdpmc);
+            let (is_wanted, lifts) = (true, 0);
+            state.known.insert(
+                saved.address,
+                Known {
+                    hook,
+                    is_wanted,
+                    lifts,
+                },
+            );
+        }
+    }
+
     pub(crate) fn find(&self, address: LinearAddress) -> Option<Hook> {
         lock(&self.0).known.get(&address.0).map(|known| known.hook)
     }

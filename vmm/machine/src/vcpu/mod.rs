@@ -5,23 +5,19 @@ pub(crate) mod cpu;
 pub(crate) mod kick;
 pub(crate) mod orders;
 pub(crate) mod segment;
+pub(crate) mod state;
 pub(crate) mod stats;
-
-use std::sync::Arc;
 
 use kvm_bindings::{CpuId, Msrs, kvm_msr_entry};
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
+use tallyvm_jail::Role;
 
+use crate::board::Board;
 use crate::config::Exit;
-use crate::devices::Bus;
-use crate::ending::Ending;
 use crate::error::{Context, Error, Result};
-use crate::feed::Feeds;
-use crate::follow::{Follower, Next, Traces};
-use crate::memory::Memory;
-use crate::patch::Hooks;
-use crate::tenancy::Tenancy;
-use crate::vpmu::{self, VcpuPmu};
+use crate::follow::{Follower, Next};
+use crate::snapshot::SavedVcpu;
+use crate::vpmu::{PmuState, VcpuPmu};
 use attendant::Attendant;
 use kick::Kickable;
 use orders::Inbox;
@@ -68,9 +64,13 @@ pub(crate) fn set_msr(vcpu: &VcpuFd, index: u32, data: u64) -> Result<bool> {
 
 /// A register that KVM does not have reads as zero.
 pub(crate) fn get_msr(vcpu: &VcpuFd, index: u32) -> Result<u64> {
+    try_get_msr(vcpu, index).map(Option::unwrap_or_default)
+}
+
+fn try_get_msr(vcpu: &VcpuFd, index: u32) -> Result<Option<u64>> {
     let mut msrs = one_msr(index, 0)?;
-    vcpu.get_msrs(&mut msrs).to("read an MSR")?;
-    Ok(msrs.as_slice()[0].data)
+    let count = vcpu.get_msrs(&mut msrs).to("read an MSR")?;
+    Ok((count == 1).then(|| msrs.as_slice()[0].data))
 }
 
 /// What KVM supports of a register that describes the CPU.
@@ -102,96 +102,137 @@ pub(crate) enum Cause {
     Other,
 }
 
-/// What all of a machine's vCPU threads share.
-pub(crate) struct Board {
-    pub(crate) is_linux: bool,
-    pub(crate) hooks: Arc<Hooks>,
-    pub(crate) feeds: Arc<Feeds>,
-    pub(crate) traces: Arc<Traces>,
-    pub(crate) vm: Arc<VmFd>,
-    pub(crate) memory: Memory,
-    pub(crate) bus: Bus,
-    pub(crate) vpmu: Option<Arc<vpmu::Shared>>,
-    pub(crate) tenancy: Option<Tenancy>,
-    pub(crate) ending: Arc<Ending>,
+/// A vCPU, as its own thread has it.
+struct Vcpu<'a> {
+    id: u16,
+    fd: Kickable,
+    pmu: Option<VcpuPmu<'a>>,
+    /// As it was before the guest, or a snapshot, had touched it.
+    new_pmu: Option<PmuState>,
+    follower: Follower<'a>,
+    /// Whether it is between two instructions, with nothing left for KVM to finish.
+    is_at_rest: bool,
+    board: &'a Board,
 }
 
 /// Runs the vCPU on this thread until the machine ends. Returns the exit, if this vCPU made it.
-pub(crate) fn run(id: u16, vcpu: VcpuFd, inbox: Inbox, board: &Board) -> Result<Option<Exit>> {
-    let mut vcpu = Kickable::new(vcpu)?;
-    let mut pmu = match &board.vpmu {
-        Some(shared) => Some(VcpuPmu::new(id, &vcpu, shared, board)?),
-        None => None,
+pub(crate) fn run(
+    id: u16,
+    fd: VcpuFd,
+    inbox: Inbox,
+    saved: Option<&PmuState>,
+    board: &Board,
+) -> Result<Option<Exit>> {
+    let fd = Kickable::new(fd)?;
+    let new_pmu = |shared| VcpuPmu::new(id, &fd, shared, board);
+    let mut pmu = board.vpmu.as_deref().map(new_pmu).transpose()?;
+    let mut vcpu = Vcpu {
+        new_pmu: pmu.as_mut().map(VcpuPmu::save),
+        follower: Follower::new(board, id),
+        is_at_rest: true,
+        id,
+        fd,
+        pmu,
+        board,
     };
-    let mut attendant = Attendant::new(inbox);
-    let mut follower = Follower::new(board, id);
-    let mut exit = None;
-    while exit.is_none() {
-        attendant.attend(&vcpu, board, &mut follower)?;
-        if board.ending.is_reached() {
-            break;
-        }
-        exit = run_once(&mut vcpu, pmu.as_mut(), &mut follower, &board.bus)?;
+    if let Some((pmu, saved)) = vcpu.pmu.as_mut().zip(saved) {
+        pmu.restore(saved)?;
     }
-    follower.finish(&vcpu).map(|()| exit)
+    let mut attendant = Attendant::new(inbox);
+    board.jail(Role::Vcpu)?;
+
+    let exit = loop {
+        attendant.attend(&mut vcpu)?;
+        if board.ending.is_reached() {
+            break None;
+        }
+        match (vcpu.run_once(attendant.wants_rest())?, &board.on_reset) {
+            (Some(Exit::Reset), Some(on_reset)) => {
+                attendant.awaits_reboot = true;
+                on_reset();
+            }
+            (None, _) => {}
+            (exit, _) => break exit,
+        }
+    };
+    vcpu.follower.finish(&vcpu.fd).map(|()| exit)
 }
 
-fn run_once<'a>(
-    vcpu: &mut VcpuFd,
-    mut pmu: Option<&mut VcpuPmu<'a>>,
-    follower: &mut Follower<'a>,
-    bus: &Bus,
-) -> Result<Option<Exit>> {
-    if let Some(pmu) = &mut pmu
-        && let Some(exit) = pmu.before_entry(vcpu)?
-    {
-        return Ok(Some(exit));
-    }
-    if follower.prepare(vcpu, pmu.as_deref_mut())? == Next::Repeat {
-        return Ok(None);
-    }
-    let exit = vcpu.run();
-    if let Some(pmu) = &mut pmu {
-        pmu.left_guest();
+impl Vcpu<'_> {
+    fn save(&mut self) -> Result<SavedVcpu> {
+        Ok(SavedVcpu {
+            kvm: state::State::save(&self.fd, &self.board.msrs)?,
+            pmu: self.pmu.as_mut().map(VcpuPmu::save),
+        })
     }
 
-    let cause = match (exit, &mut pmu) {
-        (Ok(VcpuExit::X86Rdmsr(access)), Some(pmu)) => pmu.read_msr(access),
-        (Ok(VcpuExit::X86Wrmsr(access)), Some(pmu)) => pmu.write_msr(access),
-        (Ok(VcpuExit::Debug(debug)), _) => Cause::Debug(debug.dr6),
-        (Ok(VcpuExit::IoOut(port, data)), _) => match bus.write_port(port, data) {
-            Some(exit) => return Ok(Some(exit)),
-            None => Cause::Port(port),
-        },
-        (Ok(VcpuExit::IoIn(port, data)), _) => {
-            bus.read_port(port, data);
-            Cause::Port(port)
+    fn reset(&mut self) -> Result<()> {
+        self.follower.reset(&self.fd)?;
+        if let Some((pmu, new)) = self.pmu.as_mut().zip(self.new_pmu.as_ref()) {
+            pmu.restore(new)?;
         }
-        (Ok(VcpuExit::MmioRead(address, data)), _) => {
-            bus.read_memory(address, data);
-            Cause::Other
-        }
-        (Ok(VcpuExit::MmioWrite(address, data)), _) => {
-            bus.write_memory(address, data);
-            Cause::Other
-        }
-        (Ok(VcpuExit::Shutdown), _) => return Ok(Some(Exit::TripleFault)),
-        (Ok(other), _) => {
-            let reason = format!("{other:x?}");
-            let rip = vcpu.get_regs().to("read a vCPU's registers")?.rip;
-            return Err(Error::Guest { reason, rip });
-        }
-        (Err(error), _) if error.errno() == libc::EINTR => {
-            vcpu.set_kvm_immediate_exit(0);
-            Cause::Kick
-        }
-        // A vCPU that had been waiting for its start-up IPI.
-        (Err(error), _) if error.errno() == libc::EAGAIN => Cause::Other,
-        (Err(error), _) => return Err(error).to("run a vCPU"),
-    };
-    let is_hook = follower.after_exit(vcpu, cause, pmu.as_deref_mut())?;
-    if let Some(pmu) = pmu {
-        pmu.after_exit(vcpu, if is_hook { Cause::Other } else { cause })?;
+        self.board.power_on()?.vcpus[usize::from(self.id)].restore(&self.fd, None)
     }
-    Ok(None)
+
+    fn run_once(&mut self, wants_rest: bool) -> Result<Option<Exit>> {
+        let (vcpu, follower, bus) = (&mut *self.fd, &mut self.follower, &self.board.bus);
+        let mut pmu = self.pmu.as_mut();
+        self.is_at_rest = false;
+        if let Some(pmu) = &mut pmu
+            && let Some(exit) = pmu.before_entry(vcpu)?
+        {
+            return Ok(Some(exit));
+        }
+        if follower.prepare(vcpu, pmu.as_deref_mut())? == Next::Repeat {
+            return Ok(None);
+        }
+        if wants_rest && !follower.is_in_a_hook() {
+            vcpu.set_kvm_immediate_exit(1);
+        }
+        let exit = vcpu.run();
+        if let Some(pmu) = &mut pmu {
+            pmu.left_guest();
+        }
+
+        let cause = match (exit, &mut pmu) {
+            (Ok(VcpuExit::X86Rdmsr(access)), Some(pmu)) => pmu.read_msr(access),
+            (Ok(VcpuExit::X86Wrmsr(access)), Some(pmu)) => pmu.write_msr(access),
+            (Ok(VcpuExit::Debug(debug)), _) => Cause::Debug(debug.dr6),
+            (Ok(VcpuExit::IoOut(port, data)), _) => match bus.write_port(port, data) {
+                Some(exit) => return Ok(Some(exit)),
+                None => Cause::Port(port),
+            },
+            (Ok(VcpuExit::IoIn(port, data)), _) => {
+                bus.read_port(port, data);
+                Cause::Port(port)
+            }
+            (Ok(VcpuExit::MmioRead(address, data)), _) => {
+                bus.read_memory(address, data);
+                Cause::Other
+            }
+            (Ok(VcpuExit::MmioWrite(address, data)), _) => {
+                bus.write_memory(address, data);
+                Cause::Other
+            }
+            (Ok(VcpuExit::Shutdown), _) => return Ok(Some(Exit::TripleFault)),
+            (Ok(other), _) => {
+                let reason = format!("{other:x?}");
+                let rip = vcpu.get_regs().to("read a vCPU's registers")?.rip;
+                return Err(Error::Guest { reason, rip });
+            }
+            (Err(error), _) if error.errno() == libc::EINTR => {
+                vcpu.set_kvm_immediate_exit(0);
+                Cause::Kick
+            }
+            // A vCPU that had been waiting for its start-up IPI.
+            (Err(error), _) if error.errno() == libc::EAGAIN => Cause::Other,
+            (Err(error), _) => return Err(error).to("run a vCPU"),
+        };
+        let is_hook = follower.after_exit(vcpu, cause, pmu.as_deref_mut())?;
+        if let Some(pmu) = pmu {
+            pmu.after_exit(vcpu, if is_hook { Cause::Other } else { cause })?;
+        }
+        self.is_at_rest = cause == Cause::Kick && !follower.is_in_a_hook();
+        Ok(None)
+    }
 }

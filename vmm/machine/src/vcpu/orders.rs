@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use nix::unistd::{Pid, gettid};
 use vpmu_guest::VcpuState;
-use vpmu_source::SwitchRing;
+use vpmu_source::{HostModule, SwitchRing};
 
 use super::kick;
 use super::stats::VcpuStats;
 use crate::error::{Error, Result};
 use crate::feed::Outlet;
 use crate::follow::Tracer;
+use crate::snapshot::SavedVcpu;
 
 /// A vCPU takes an order at once, unless its thread is stuck on a console that nobody reads.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -22,10 +23,17 @@ pub(crate) enum Order {
     /// Stay out of the guest, but go on taking orders.
     Pause,
     Resume,
+    /// The same, once the vCPU is between two instructions. It is independent of a pause.
+    Freeze(Sender<Result<()>>),
+    Thaw,
+    /// For a frozen vCPU, as is the next.
+    Save(Sender<Result<SavedVcpu>>),
+    /// Be as at power-on.
+    Reset(Sender<Result<()>>),
     ReadState(Sender<Result<VcpuState>>),
     ReadStats(Sender<Result<VcpuStats>>),
     /// Have the host's module record this vCPU's switches.
-    RecordSwitches(Sender<Result<SwitchRing>>),
+    RecordSwitches(HostModule, Sender<Result<SwitchRing>>),
     /// Answer requests for snapshots on this outlet too.
     Attach(Outlet, Sender<Result<()>>),
     Detach(u64, Sender<Result<()>>),
@@ -73,11 +81,21 @@ impl Mailbox {
     }
 
     pub(crate) fn ask<T>(&self, order: impl FnOnce(Sender<Result<T>>) -> Order) -> Result<T> {
+        self.request(order)()
+    }
+
+    /// Gives the order now, and a way to wait for its answer.
+    pub(crate) fn request<T, F>(&self, order: F) -> impl FnOnce() -> Result<T> + use<T, F>
+    where
+        F: FnOnce(Sender<Result<T>>) -> Order,
+    {
         let (reply, answer) = mpsc::channel();
         self.send(order(reply));
-        answer
-            .recv_timeout(PATIENCE)
-            .map_err(|_| Error::Unresponsive)?
+        move || {
+            answer
+                .recv_timeout(PATIENCE)
+                .map_err(|_| Error::Unresponsive)?
+        }
     }
 }
 

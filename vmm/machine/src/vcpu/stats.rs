@@ -1,8 +1,8 @@
 //! Where a vCPU's time has gone, and how often it has left the guest.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs::File;
+use std::io::{self, Read, Seek};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::time::Duration;
 
@@ -41,8 +41,8 @@ pub struct VcpuStats {
 }
 
 impl VcpuStats {
-    /// Must be called on the vCPU's own thread.
-    pub(super) fn read(vcpu: &VcpuFd) -> Result<Self> {
+    /// Must be called on the vCPU's own thread, whose `/proc/thread-self/schedstat` is given.
+    pub(super) fn read(vcpu: &VcpuFd, schedstat: Option<&File>) -> Result<Self> {
         let kvm = kvm_statistics(vcpu).to("read KVM's statistics")?;
         let get = |name| kvm.get(name).copied().unwrap_or_default();
         let mut exits = BTreeMap::from(REASONS.map(|(name, reason)| (reason.into(), get(name))));
@@ -51,8 +51,10 @@ impl VcpuStats {
             get("exits").saturating_sub(exits.values().sum()),
         );
 
-        let scheduler =
-            fs::read_to_string("/proc/thread-self/schedstat").to("read a vCPU's run-queue time")?;
+        let read = |mut file: &File| file.rewind().and_then(|()| io::read_to_string(file));
+        let scheduler = schedstat
+            .map_or(Err(io::ErrorKind::NotFound.into()), read)
+            .to("read a vCPU's run-queue time")?;
         let queued = scheduler.split(' ').nth(1).unwrap_or_default().parse();
         let running =
             clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).to("read a vCPU's run time")?;

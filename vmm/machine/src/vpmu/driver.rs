@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use kvm_bindings::KVM_MP_STATE_RUNNABLE;
 use kvm_ioctls::{ReadMsrExit, VcpuFd, WriteMsrExit};
-
+use serde::{Deserialize, Serialize};
 use vpmu_core::paravirt::Paravirt;
 use vpmu_core::{Allowance, Consumption, Fault, Followed, Loss, LossKind, Rings, Vpmu};
 use vpmu_lease::protocol::NoticeKind;
@@ -17,12 +17,14 @@ use super::paravirt::{Nmi, Ram};
 use super::supply::{Opened, likely_events};
 use super::trap::Trap;
 use super::{OnLoss, Shape, Shared, SourceKind};
+use crate::board::Board;
 use crate::config::Exit;
 use crate::error::{Context, Result};
+use crate::snapshot;
 use crate::tenancy::VcpuLease;
+use crate::vcpu::Cause;
 use crate::vcpu::cpu::Cpu;
 use crate::vcpu::kick::KICK;
-use crate::vcpu::{Board, Cause, MISC_ENABLE_NO_BTS, MSR_MISC_ENABLE, get_msr, set_msr};
 
 #[expect(
     clippy::large_enum_variant,
@@ -63,6 +65,13 @@ impl Pmu<'_> {
     }
 }
 
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum PmuState {
+    Registers { pmu: vpmu_core::Saved, cstar: u64 },
+    Paravirt(vpmu_core::paravirt::Saved),
+}
+
 pub(crate) struct VcpuPmu<'a> {
     pmu: Pmu<'a>,
     shared: &'a Shared,
@@ -99,16 +108,7 @@ impl<'a> VcpuPmu<'a> {
             Shape::Registers {
                 layout,
                 is_intel_on_amd,
-            } => {
-                if layout.has_branch_trace() {
-                    set_msr(
-                        vcpu,
-                        MSR_MISC_ENABLE,
-                        get_msr(vcpu, MSR_MISC_ENABLE)? & !MISC_ENABLE_NO_BTS,
-                    )?;
-                }
-                Pmu::Registers(Vpmu::new(layout, source), Trap::new(board, is_intel_on_amd))
-            }
+            } => Pmu::Registers(Vpmu::new(layout, source), Trap::new(board, is_intel_on_amd)),
             Shape::Paravirt {
                 counters,
                 vendor,
@@ -137,12 +137,40 @@ impl<'a> VcpuPmu<'a> {
         })
     }
 
-    /// Returns the machine's exit, if a loss ends it.
-    pub(crate) fn before_entry(&mut self, vcpu: &VcpuFd) -> Result<Option<Exit>> {
+    pub(crate) fn save(&mut self) -> PmuState {
+        match &mut self.pmu {
+            Pmu::Registers(vpmu, trap) => PmuState::Registers {
+                pmu: vpmu.save(),
+                cstar: trap.cstar,
+            },
+            Pmu::Paravirt(paravirt) => PmuState::Paravirt(paravirt.save(Instant::now())),
+        }
+    }
+
+    pub(crate) fn restore(&mut self, state: &PmuState) -> Result<()> {
         let now = Instant::now();
+        self.hear_lease(now);
+        let restored = match (&mut self.pmu, state) {
+            (Pmu::Registers(vpmu, trap), PmuState::Registers { pmu, cstar }) => {
+                trap.restore(*cstar);
+                vpmu.restore(pmu, now)
+            }
+            (Pmu::Paravirt(paravirt), PmuState::Paravirt(saved)) => paravirt.restore(saved, now),
+            _ => Err(Fault),
+        };
+        restored.map_err(|Fault| snapshot::Error::Inconsistent("vPMU").into())
+    }
+
+    fn hear_lease(&mut self, now: Instant) {
         if let Some(allowance) = self.lease.as_mut().and_then(|lease| lease.news(now)) {
             self.allow(allowance, now);
         }
+    }
+
+    /// Returns the machine's exit, if a loss ends it.
+    pub(crate) fn before_entry(&mut self, vcpu: &VcpuFd) -> Result<Option<Exit>> {
+        let now = Instant::now();
+        self.hear_lease(now);
         let (vm, mut raised) = (&*self.board.vm, 0);
         let delivered = &mut raised;
         let record = |loss: Loss| {

@@ -16,13 +16,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use kvm_bindings::{KVM_CAP_HALT_POLL, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER};
-use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
+use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VcpuFd, VmFd};
 use vpmu_core::paravirt::DOORBELL;
 use vpmu_core::{BranchTrace, Cpuid, Identity, Layout, Vendor};
 use vpmu_lease::Lease;
 use vpmu_source::host_vendor;
 
-pub(crate) use driver::VcpuPmu;
+pub(crate) use driver::{PmuState, VcpuPmu};
 pub use ledger::{LossReport, VpmuStatus};
 pub(crate) use lenient::is_lenient;
 pub(crate) use native::Native;
@@ -30,6 +30,7 @@ pub use options::{Model, OnLoss, SourceKind, VpmuOptions};
 
 use crate::error::{Context, Result};
 use crate::machine::enable_cap;
+use crate::vcpu::{MISC_ENABLE_NO_BTS, MSR_MISC_ENABLE, get_msr, set_msr};
 
 use fit::{Counters, Fit};
 use ledger::Ledger;
@@ -92,8 +93,10 @@ pub(crate) struct Shared {
 
 impl Shared {
     /// Prepares `vm` and `cpuid` for vCPUs with this vPMU. `None` if the quota has none for them.
+    /// A restored guest keeps its `known` layout.
     pub(crate) fn attach(
         options: &VpmuOptions,
+        known: Option<Layout>,
         lease: Option<&Lease>,
         is_linux: bool,
         vm: &VmFd,
@@ -124,7 +127,7 @@ impl Shared {
                     (true, false) => layout.with_branch_trace(BranchTrace::ByMode),
                     (false, _) => layout,
                 };
-                Shape::registers(layout, options.cpu, is_linux, vm, cpuid)?
+                Shape::registers(known.unwrap_or(layout), options.cpu, is_linux, vm, cpuid)?
             }
             Counters::Paravirt(counters) => Shape::paravirt(counters, can_trace, vm, cpuid)?,
         };
@@ -146,13 +149,40 @@ impl Shared {
         })))
     }
 
+    pub(crate) fn prepare(&self, vcpu: &VcpuFd) -> Result<()> {
+        if self
+            .layout()
+            .is_some_and(|layout| layout.has_branch_trace())
+        {
+            let misc = get_msr(vcpu, MSR_MISC_ENABLE)?;
+            set_msr(vcpu, MSR_MISC_ENABLE, misc & !MISC_ENABLE_NO_BTS)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn layout(&self) -> Option<Layout> {
+        match self.shape {
+            Shape::Registers { layout, .. } => Some(layout),
+            Shape::Paravirt { .. } => None,
+        }
+    }
+
+    /// The options that ask for this very vPMU, by name.
+    pub(crate) fn options(&self) -> VpmuOptions {
+        let (model, counters, can_trace) = self.shape.summary();
+        VpmuOptions {
+            model: Some(model),
+            source: Some(self.supply.kind()),
+            counters: Some(counters),
+            cpu: None,
+            bts: Some(can_trace),
+            only_steps: self.only_steps,
+            on_loss: self.on_loss,
+        }
+    }
+
     pub(crate) fn status(&self) -> VpmuStatus {
-        let (model, counters) = match self.shape {
-            Shape::Registers { layout, .. } => {
-                (Model::Registers(layout.vendor()), layout.general())
-            }
-            Shape::Paravirt { counters, .. } => (Model::Paravirt, counters),
-        };
+        let (model, counters, _) = self.shape.summary();
         VpmuStatus {
             model: model.to_string(),
             source: self.supply.kind().to_string(),
@@ -167,6 +197,22 @@ impl Shared {
 }
 
 impl Shape {
+    /// The model, its general counters, and whether it traces branches.
+    fn summary(&self) -> (Model, u8, bool) {
+        match *self {
+            Self::Registers { layout, .. } => (
+                Model::Registers(layout.vendor()),
+                layout.general(),
+                layout.has_branch_trace(),
+            ),
+            Self::Paravirt {
+                counters,
+                can_trace,
+                ..
+            } => (Model::Paravirt, counters, can_trace),
+        }
+    }
+
     fn registers(
         layout: Layout,
         cpu: Option<Identity>,

@@ -175,6 +175,16 @@ impl Native {
         Ok(native.into())
     }
 
+    /// The options that ask for this very vPMU, by name.
+    pub(crate) fn options(&self) -> VpmuOptions {
+        VpmuOptions {
+            model: Some(super::Model::Native),
+            counters: Some(self.counters.general),
+            bts: (self.capabilities & LBR_FORMAT == 0).then_some(false),
+            ..VpmuOptions::default()
+        }
+    }
+
     pub(crate) fn prepare(&self, vcpu: &VcpuFd) -> Result<()> {
         if self.capabilities != 0
             && vcpu::set_msr(vcpu, MSR_PERF_CAPABILITIES, self.capabilities)?

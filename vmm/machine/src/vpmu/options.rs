@@ -86,6 +86,7 @@ const CPUS: &[(&str, Identity)] = &[
     ("skylake", Identity::Skylake),
     ("sapphire-rapids", Identity::SapphireRapids),
 ];
+const BTS: &[(&str, bool)] = &[("on", true), ("off", false)];
 const ON_LOSS: &[(&str, OnLoss)] = &[("warn", OnLoss::Warn), ("fail", OnLoss::Fail)];
 
 /// Why the options make no sense.
@@ -206,6 +207,26 @@ Give the guest performance counters. OPTIONS are comma-separated:
     }
 }
 
+/// As [`FromStr`] reads them.
+impl fmt::Display for VpmuOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let values = [
+            self.model.map(|model| model.to_string()),
+            self.source.map(|source| source.to_string()),
+            self.counters.map(|count| count.to_string()),
+            self.cpu.map(|cpu| name_of(CPUS, cpu).into()),
+            self.bts.map(|bts| name_of(BTS, bts).into()),
+            self.only_steps.then(|| "step".into()),
+            (self.on_loss == OnLoss::Fail).then(|| "fail".into()),
+        ];
+        let given = KEYS
+            .iter()
+            .zip(values)
+            .filter_map(|(key, value)| Some(format!("{key}={}", value?)));
+        f.write_str(&Vec::from_iter(given).join(","))
+    }
+}
+
 impl FromStr for VpmuOptions {
     type Err = ParseError;
 
@@ -232,7 +253,7 @@ impl FromStr for VpmuOptions {
                 "source" => options.source = Some(choose(key, value, SOURCES)?),
                 "cpu" => options.cpu = Some(choose(key, value, CPUS)?),
                 "on-loss" => options.on_loss = choose(key, value, ON_LOSS)?,
-                "bts" => options.bts = Some(choose(key, value, &[("on", true), ("off", false)])?),
+                "bts" => options.bts = Some(choose(key, value, BTS)?),
                 "follow" => {
                     options.only_steps = choose(key, value, &[("fast", false), ("step", true)])?
                 }
@@ -280,6 +301,9 @@ mod tests {
             Ok(expected)
         );
         assert_eq!("".parse(), Ok(VpmuOptions::default()));
+        let all =
+            "model=intel,source=exact,counters=2,cpu=skylake,bts=off,follow=step,on-loss=fail";
+        assert_eq!(all.parse::<VpmuOptions>().unwrap().to_string(), all);
     }
 
     #[test]

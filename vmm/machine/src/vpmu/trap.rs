@@ -10,10 +10,11 @@ use kvm_ioctls::VcpuFd;
 use vpmu_core::{Rings, Vpmu};
 
 use super::lenient;
+use crate::board::Board;
 use crate::error::Result;
 use crate::patch::{OUT_SIZE, Site};
 use crate::vcpu::cpu::{Cpu, Frame, GENERAL_PROTECTION};
-use crate::vcpu::{Board, MSR_CSTAR, MSR_STAR, get_msr, raise_exception, set_msr};
+use crate::vcpu::{MSR_CSTAR, MSR_STAR, get_msr, raise_exception, set_msr};
 
 /// Of RDPMC, RDMSR and SYSCALL alike.
 const INSTRUCTION_SIZE: u64 = 2;
@@ -47,7 +48,7 @@ pub(super) struct Trap<'a> {
     guards_cstar: bool,
     checked_at: Option<Instant>,
     /// What we last made CSTAR. Any other value is the guest's own, and stays.
-    cstar: u64,
+    pub(super) cstar: u64,
 }
 
 impl<'a> Trap<'a> {
@@ -58,6 +59,10 @@ impl<'a> Trap<'a> {
             cstar: 0,
             board,
         }
+    }
+
+    pub(super) fn restore(&mut self, cstar: u64) {
+        (self.checked_at, self.cstar) = (None, cstar);
     }
 
     /// Whether a read of this MSR is a rewritten RDPMC.

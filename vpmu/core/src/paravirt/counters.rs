@@ -21,8 +21,8 @@ pub(super) struct Program {
 
 pub(super) struct Counters {
     /// `None` while it is stopped.
-    programs: [Option<Program>; MAX_COUNTERS as usize],
-    readings: [Reading; MAX_COUNTERS as usize],
+    pub(super) programs: [Option<Program>; MAX_COUNTERS as usize],
+    pub(super) readings: [Reading; MAX_COUNTERS as usize],
     len: usize,
     /// How many have an event.
     pub(super) admitted: u8,

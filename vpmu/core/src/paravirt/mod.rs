@@ -5,6 +5,7 @@
 
 pub(crate) mod abi;
 mod counters;
+mod saved;
 mod trace;
 
 use std::time::Instant;
@@ -21,6 +22,7 @@ use crate::mux::Multiplexer;
 use crate::source::Source;
 use abi::{Batch, Command, Doorbell, Refusal};
 use counters::{Counters, Program};
+pub use saved::Saved;
 use trace::Trace;
 
 /// The MSR that the guest writes.

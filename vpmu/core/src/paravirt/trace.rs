@@ -14,7 +14,7 @@ pub(super) struct Trace {
     /// None while it is stopped.
     pub(super) rings: Rings,
     /// What is left of each. None is empty.
-    spans: VecDeque<Span>,
+    pub(super) spans: VecDeque<Span>,
     pub(super) reading: TraceReading,
     /// The spans have been used up, and the guest has not yet lent more.
     pub(super) is_full: bool,
@@ -54,13 +54,13 @@ impl Trace {
             }
             let count = fitting.len() as u64;
             branches = &branches[fitting.len()..];
-            self.reading.recorded += count;
+            self.reading.recorded = self.reading.recorded.wrapping_add(count);
             span.address = span.address.wrapping_add(count * RECORD_SIZE);
             span.records -= count;
             self.spans.pop_front_if(|span| span.records == 0);
             self.is_full = self.spans.is_empty();
         }
-        self.reading.dropped += branches.len() as u64;
+        self.reading.dropped = self.reading.dropped.wrapping_add(branches.len() as u64);
         branches.len() as u64
     }
 }

@@ -8,5 +8,6 @@ mod paravirt;
 mod random;
 mod registers;
 mod rig;
+mod saved;
 mod sharing;
 mod store;

@@ -34,7 +34,7 @@ use orc::{Numbering, Orc};
 use tasks::Tasks;
 use unwind::{Cursor, Left};
 
-const DEEPEST_STACK: usize = 127;
+pub(crate) const DEEPEST_STACK: usize = 127;
 /// A kernel's names take a fifth of this.
 const MOST_NAME_BYTES: usize = 32 << 20;
 

@@ -90,6 +90,10 @@ impl ConfigSpace {
         start + 2
     }
 
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
     pub(crate) fn word(&self, offset: usize) -> u16 {
         little_endian(&self.bytes[offset..]) as u16
     }

@@ -6,11 +6,13 @@ pub(super) mod msix;
 use std::sync::{Arc, Mutex};
 
 use kvm_ioctls::VmFd;
+use serde::{Deserialize, Serialize};
 
-use super::virtio::{Device, VirtioPci};
+use super::virtio::{Device, TransportState, VirtioPci};
 use super::{little_endian, read_at};
 use crate::error::Result;
 use crate::memory::{Memory, PCI_ECAM};
+use crate::snapshot;
 use config::{ConfigSpace, Identity};
 use msix::Router;
 
@@ -57,6 +59,12 @@ pub(crate) struct PciBus {
     address: u32,
 }
 
+#[derive(Serialize, Deserialize)]
+pub(super) struct State {
+    devices: Vec<TransportState>,
+    address: u32,
+}
+
 impl PciBus {
     pub(crate) fn new(
         devices: Vec<Arc<Mutex<dyn Device>>>,
@@ -72,6 +80,22 @@ impl PciBus {
             devices: (0..).zip(devices).map(plug).collect::<Result<_>>()?,
             address: 0,
         })
+    }
+
+    pub(super) fn save(&self) -> State {
+        State {
+            devices: self.devices.iter().map(VirtioPci::save).collect(),
+            address: self.address,
+        }
+    }
+
+    pub(super) fn restore(&mut self, state: &State) -> Result<()> {
+        if state.devices.len() != self.devices.len() {
+            return Err(snapshot::Error::Inconsistent("devices").into());
+        }
+        self.address = state.address;
+        let mut pairs = self.devices.iter_mut().zip(&state.devices);
+        pairs.try_for_each(|(device, state)| device.restore(state))
     }
 
     fn addressed(&self, port: u16) -> Option<Place> {

@@ -161,8 +161,8 @@ impl Msix {
             .map(|vector| &vector.event)
     }
 
-    pub(crate) fn read_table(&self, offset: u64, data: &mut [u8]) {
-        read_at(self.table.as_bytes(), offset, data);
+    pub(crate) fn table(&self) -> &[u8] {
+        self.table.as_bytes()
     }
 
     /// Call [`Self::apply`] afterwards.

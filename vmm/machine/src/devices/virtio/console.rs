@@ -6,10 +6,9 @@ use std::os::unix::net::UnixStream;
 
 use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
 use virtio_bindings::virtio_ids::VIRTIO_ID_CONSOLE;
-use virtio_queue::{DescriptorChain, QueueOwnedT, QueueT};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::{ActiveQueue, Device, QUEUE_SIZE};
+use super::{ActiveQueue, Device};
 use crate::error::{Context, Result};
 use crate::memory::Memory;
 
@@ -31,31 +30,6 @@ struct Control {
     port: u32,
     event: u16,
     value: u16,
-}
-
-type Chain = DescriptorChain<Memory>;
-
-impl ActiveQueue {
-    /// Offers each waiting chain to `serve`, which returns how much it wrote to the chain,
-    /// or `None` to leave it for later. At most one ringful, however fast the guest refills it.
-    fn serve(&mut self, memory: &Memory, mut serve: impl FnMut(Chain) -> Option<usize>) {
-        let mut served = false;
-        for _ in 0..QUEUE_SIZE {
-            let Some(chain) = self.ring.pop_descriptor_chain(memory.clone()) else {
-                break;
-            };
-            let head = chain.head_index();
-            let Some(written) = serve(chain) else {
-                self.ring.go_to_previous_position();
-                break;
-            };
-            served |= self.ring.add_used(&**memory, head, written as u32).is_ok();
-        }
-        if let Some(interrupt) = self.interrupt.as_ref().filter(|_| served) {
-            // It fails only when an interrupt is pending already.
-            let _ = interrupt.write(1);
-        }
-    }
 }
 
 /// The queues, named from the guest's side, and the work that is under way on them.

@@ -9,7 +9,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 use virtio_queue::QueueT;
 use vm_memory::{GuestAddress, GuestMemoryBackend};
-use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+use vmm_sys_util::eventfd::EventFd;
 
 use super::{ActiveQueue, Device};
 use crate::error::{Context, Error, Result};
@@ -42,10 +42,12 @@ impl FileSystem {
         config.extend(REQUEST_QUEUES.to_le_bytes());
 
         let mut server = Frontend::from_stream(server, QUEUES.into());
-        let doorbell = |_| EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).to("create a doorbell");
+
         Ok(Self {
             server_features: greet(&mut server, &memory).to("reach the file server")?,
-            doorbells: (0..QUEUES).map(doorbell).collect::<Result<_>>()?,
+            doorbells: (0..QUEUES)
+                .map(|_| super::doorbell())
+                .collect::<Result<_>>()?,
             server,
             memory,
             config,
@@ -119,13 +121,6 @@ impl Device for FileSystem {
         (0..)
             .zip(&queues)
             .try_for_each(|(index, queue)| self.start_queue(index, queue))
-    }
-
-    fn notify(&mut self, queue: u16) {
-        if let Some(doorbell) = self.doorbell(queue) {
-            // It fails only when it is rung to the brim already.
-            let _ = doorbell.write(1);
-        }
     }
 
     fn doorbell(&self, queue: u16) -> Option<&EventFd> {

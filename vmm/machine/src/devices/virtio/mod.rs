@@ -1,27 +1,76 @@
 //! Virtio 1.x devices, and what they have in common.
 
+mod block;
 mod console;
+mod devices;
 mod fs;
+mod net;
+mod rng;
 mod transport;
 
 use std::sync::Arc;
 
-use virtio_queue::Queue;
-use vmm_sys_util::eventfd::EventFd;
+use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
+pub(crate) use block::Block;
+pub use block::Disk;
+pub(crate) use block::DiskError;
 pub(crate) use console::Console;
-pub(crate) use fs::FileSystem;
-pub(crate) use transport::VirtioPci;
+pub(crate) use devices::Devices;
+pub(crate) use net::Net;
+pub(crate) use net::TapError;
+pub use net::{Mac, Tap};
+pub(crate) use rng::Rng;
+pub(crate) use transport::{TransportState, VirtioPci};
 
-use crate::error::Result;
+use crate::error::{Context, Result};
+use crate::memory::Memory;
 
 const QUEUE_SIZE: u16 = 256;
 
 /// A queue that the driver has set up, and whose rings are known to lie in RAM.
 pub(crate) struct ActiveQueue {
-    ring: Queue,
+    pub(crate) ring: Queue,
     /// Raises the queue's interrupt, if the driver gave it one.
-    interrupt: Option<Arc<EventFd>>,
+    pub(crate) interrupt: Option<Arc<EventFd>>,
+}
+
+type Chain = DescriptorChain<Memory>;
+
+impl ActiveQueue {
+    /// Offers each waiting chain to `serve`, which returns how much it wrote to the chain,
+    /// or `None` to leave it for later. At most one ringful, however fast the guest refills it.
+    fn serve(&mut self, memory: &Memory, mut serve: impl FnMut(Chain) -> Option<usize>) {
+        let mut served = false;
+        for _ in 0..QUEUE_SIZE {
+            let Some(chain) = self.ring.pop_descriptor_chain(memory.clone()) else {
+                break;
+            };
+            let head = chain.head_index();
+            let Some(written) = serve(chain) else {
+                self.ring.go_to_previous_position();
+                break;
+            };
+            served |= self.ring.add_used(&**memory, head, written as u32).is_ok();
+        }
+        if served {
+            self.interrupt();
+        }
+    }
+
+    fn interrupt(&self) {
+        self.interrupt.as_deref().inspect(|event| ring(event));
+    }
+}
+
+fn doorbell() -> Result<EventFd> {
+    EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).to("create a doorbell")
+}
+
+fn ring(event: &EventFd) {
+    // It fails only when it has been rung to the brim.
+    let _ = event.write(1);
 }
 
 /// A device, as its transport sees it.
@@ -41,7 +90,9 @@ pub(crate) trait Device: Send {
     fn activate(&mut self, features: u64, queues: Vec<ActiveQueue>) -> Result<()>;
 
     /// The driver has added to a queue.
-    fn notify(&mut self, queue: u16);
+    fn notify(&mut self, queue: u16) {
+        self.doorbell(queue).inspect(|doorbell| ring(doorbell));
+    }
 
     /// An eventfd that KVM may write in place of an exit to [`Self::notify`].
     fn doorbell(&self, _queue: u16) -> Option<&EventFd> {

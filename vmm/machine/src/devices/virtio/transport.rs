@@ -1,9 +1,11 @@
 //! The modern virtio PCI transport (virtio 1.2, section 4.1), with MSI-X only.
 
 use std::mem::offset_of;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_CONFIG_S_NEEDS_RESET,
     VIRTIO_F_VERSION_1,
@@ -17,6 +19,7 @@ use crate::devices::pci::msix::{Msix, Router};
 use crate::devices::{little_endian, lock, read_at};
 use crate::error::{Context, Error, Result};
 use crate::memory::{Memory, PCI_BARS};
+use crate::snapshot;
 
 const VENDOR: u16 = 0x1af4;
 const FIRST_DEVICE_ID: u16 = 0x1040;
@@ -35,7 +38,7 @@ const BAR_SIZE: u64 = 8 * PAGE;
 const DOORBELL_SPACING: u64 = 4;
 
 /// The start of `struct virtio_pci_common_cfg`.
-#[derive(Clone, Copy, Default, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Default, IntoBytes, Immutable, Serialize, Deserialize)]
 #[repr(C)]
 struct Common {
     device_feature_select: u32,
@@ -50,7 +53,7 @@ struct Common {
 }
 
 /// The rest of it, which shows the selected queue.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Serialize, Deserialize)]
 #[repr(C)]
 struct QueueRegisters {
     size: u16,
@@ -71,6 +74,7 @@ const QUEUE_SELECT: usize = offset_of!(Common, queue_select);
 const QUEUE_REGISTERS: usize = size_of::<Common>();
 
 /// All that a reset clears.
+#[derive(Clone, Serialize, Deserialize)]
 struct Registers {
     common: Common,
     driver_features: u64,
@@ -100,9 +104,23 @@ impl Registers {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Start {
+    Afresh,
+    Resuming,
+}
+
 /// The selected 32 of the 64 feature bits.
 fn feature_word(features: u64, select: u32) -> u32 {
     features.checked_shr(select.saturating_mul(32)).unwrap_or(0) as u32
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct TransportState {
+    config: Vec<u8>,
+    msix_table: Vec<u8>,
+    registers: Registers,
+    is_active: bool,
 }
 
 pub(crate) struct VirtioPci {
@@ -157,6 +175,35 @@ impl VirtioPci {
         })
     }
 
+    pub(crate) fn save(&self) -> TransportState {
+        TransportState {
+            config: self.config.bytes().into(),
+            msix_table: self.msix.table().into(),
+            registers: self.registers.clone(),
+            is_active: self.active_at.is_some(),
+        }
+    }
+
+    pub(crate) fn restore(&mut self, state: &TransportState) -> Result<()> {
+        self.reset();
+        self.config.write(0, &state.config);
+        let count = self.registers.common.queue_count;
+        let Registers { common, queues, .. } = &state.registers;
+        if self.config.bytes() != state.config
+            || (common.queue_count, queues.len()) != (count, count.into())
+        {
+            return Err(snapshot::Error::Inconsistent("devices").into());
+        }
+        self.msix.write_table(0, &state.msix_table);
+        self.msix.apply(&self.config)?;
+        self.registers = state.registers.clone();
+        if state.is_active {
+            let activated = self.activate(Start::Resuming);
+            self.fail_on(activated);
+        }
+        Ok(())
+    }
+
     pub(crate) fn config(&self) -> &ConfigSpace {
         &self.config
     }
@@ -172,7 +219,7 @@ impl VirtioPci {
         match (offset / PAGE, offset % PAGE) {
             (COMMON_PAGE, offset) => self.read_common(offset, data),
             (DEVICE_PAGE, offset) => read_at(lock(&self.device).config(), offset, data),
-            (MSIX_TABLE_PAGE, offset) => self.msix.read_table(offset, data),
+            (MSIX_TABLE_PAGE, offset) => read_at(self.msix.table(), offset, data),
             _ => {}
         }
     }
@@ -260,12 +307,12 @@ impl VirtioPci {
         self.registers.common.status = status;
         let ready = (VIRTIO_CONFIG_S_FEATURES_OK | VIRTIO_CONFIG_S_DRIVER_OK) as u8;
         if status & ready == ready && self.active_at.is_none() {
-            let activated = self.activate();
+            let activated = self.activate(Start::Afresh);
             self.fail_on(activated);
         }
     }
 
-    fn active_queue(&self, registers: &QueueRegisters) -> Option<ActiveQueue> {
+    fn active_queue(&self, registers: &QueueRegisters, start: Start) -> Option<ActiveQueue> {
         let ring = Queue::try_from(QueueState {
             max_size: QUEUE_SIZE,
             size: registers.size,
@@ -275,10 +322,23 @@ impl VirtioPci {
             used_ring: registers.used,
             ..Default::default()
         });
-        Some(ActiveQueue {
+        let mut queue = ActiveQueue {
             ring: ring.ok().filter(|ring| ring.is_valid(&*self.memory))?,
             interrupt: self.msix.event(registers.vector).cloned(),
-        })
+        };
+        if start == Start::Resuming {
+            // Requests are done whole and in order, so the guest's RAM has our place.
+            let next = queue
+                .ring
+                .used_idx(&*self.memory, Ordering::Acquire)
+                .ok()?
+                .0;
+            queue.ring.set_next_avail(next);
+            queue.ring.set_next_used(next);
+            // One may have been on its way.
+            queue.interrupt();
+        }
+        Some(queue)
     }
 
     fn doorbells(&self, bar: u64) -> impl Iterator<Item = (u16, IoEventAddress)> {
@@ -288,12 +348,12 @@ impl VirtioPci {
         (0..self.registers.common.queue_count).map(move |queue| (queue, address(queue)))
     }
 
-    fn activate(&mut self) -> Result<()> {
+    fn activate(&mut self, start: Start) -> Result<()> {
         let queues = self
             .registers
             .queues
             .iter()
-            .map(|queue| self.active_queue(queue));
+            .map(|queue| self.active_queue(queue, start));
         let (Some(queues), Some(bar)) = (queues.collect(), self.config.bar()) else {
             return Err(Error::refused("use the driver's queues"));
         };

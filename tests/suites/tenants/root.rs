@@ -1,0 +1,41 @@
+//! A small root file system.
+
+use std::path::PathBuf;
+
+use tallyvm_tests::{Guest, Vm, host};
+use tempfile::TempDir;
+
+/// Busybox and a few workloads, whose init is a shell on the console.
+pub(crate) struct Root(TempDir);
+
+impl Root {
+    pub(crate) fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        host::sh(&format!(
+            r#"set -e; cd {}; PATH=$PATH:/sbin:/usr/sbin
+            mkdir -p tree/bin tree/sbin tree/tmp tree/proc tree/lib
+            cp /bin/busybox $WORKLOADS/span tree/bin
+            for name in sh cat stty; do ln -s busybox tree/bin/$name; done
+            printf '#!/bin/sh\nmount -t proc proc /proc; echo; echo booted; exec sh' > tree/sbin/init
+            chmod +x tree/sbin/init
+            mkfs.ext4 -q -d tree root.img 16M"#,
+            folder.path().display()
+        ));
+        Self(folder)
+    }
+
+    /// A path beside the image.
+    pub(crate) fn file(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub(crate) fn option(&self) -> String {
+        format!("--memory 256M --disk {}", self.file("root.img").display())
+    }
+
+    pub(crate) fn boot(&self, options: &str) -> Guest {
+        let mut vm = Vm::start(&format!("{} {options}", self.option()));
+        vm.read_to("booted");
+        Guest::on_console(vm)
+    }
+}

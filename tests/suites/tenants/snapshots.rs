@@ -1,0 +1,217 @@
+//! Guests that are saved by one process, and go on in another.
+
+use std::fs;
+use std::path::Path;
+
+use tallyvm_tests::broker::Broker;
+use tallyvm_tests::host::{self, assert_refused};
+use tallyvm_tests::{Guest, Vm, assert_clean};
+
+use crate::root::Root;
+
+const FIXTURE: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/../vmm/machine/fixtures/snapshot-v1"
+);
+const BARE: &str = "--kernel $WORKLOADS/bare-saved --memory 4M";
+
+/// Ends `vm`, and gives the one that goes on for it.
+fn migrate(vm: &mut Vm, folder: &Path, options: &str) -> Vm {
+    let folder = folder.join(vm.name());
+    host::sh(&format!(
+        "tallyvm snapshot --stop {} {}",
+        vm.name(),
+        folder.display()
+    ));
+    assert_eq!(vm.finish().summary["exit"]["reason"], "stopped");
+    Vm::start(&format!("--restore {} {options}", folder.display()))
+}
+
+/// Lets `bare-saved` go on from its first wait to its second.
+fn assert_overflows_once(vm: &mut Vm, vpmu: &str) {
+    vm.write("x");
+    // The handler has seven instructions, and a WRMSR that KVM carries out.
+    let count = 19_002 + 7 + u32::from(vpmu.contains("exact"));
+    let records = if vpmu.contains("intel") { "records 5\n" } else { "" };
+    let expected = format!("changed 0\ninterrupts 1\nstatus 1\ncount {count}\n{records}");
+    assert_eq!(vm.read_to("waiting").0, expected, "{}", vm.stderr());
+}
+
+pub(crate) fn registers_and_interrupts_go_along() {
+    let folder = tempfile::tempdir().unwrap();
+    for vpmu in ["model=amd", "model=intel", "model=intel,source=exact"] {
+        let mut vm = Vm::start(&format!("{BARE} --vpmu={vpmu}"));
+        vm.read_to("waiting");
+        vm = migrate(&mut vm, folder.path(), "");
+        assert_overflows_once(&mut vm, vpmu);
+
+        vm = migrate(&mut vm, folder.path(), "");
+        vm.write("x");
+        let (before, count) = vm.read_to("count");
+        assert_eq!(
+            (&*before, &*count),
+            ("changed 0\ninterrupts 1\nstatus 1\n", "39004"),
+            "{vpmu}"
+        );
+
+        for _ in 0..2 {
+            vm.read_to("\n");
+            vm = migrate(&mut vm, folder.path(), "");
+        }
+        vm.write("x");
+        assert_eq!(vm.read_to("miscounted").1, "0", "{vpmu}");
+        assert_eq!(vm.finish().status, Some(42));
+    }
+}
+
+pub(crate) fn the_first_format_runs() {
+    assert_overflows_once(&mut Vm::start(&format!("--restore {FIXTURE}")), "intel");
+}
+
+pub(crate) fn what_cannot_run_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, state) = (folder.path().display(), folder.path().join("state"));
+    let restore = format!("tallyvm run --restore {path}");
+    host::sh(&format!("cp {FIXTURE}/* {path}"));
+    let text = fs::read_to_string(&state).unwrap();
+    let whole: serde_json::Value = serde_json::from_str(text.split_once('\n').unwrap().1).unwrap();
+    let leaves = whole["cpuid"].as_array().unwrap();
+    let leaf = leaves
+        .iter()
+        .position(|leaf| leaf["function"] == 7)
+        .unwrap();
+    for (place, value, reason) in [
+        ("/host_vendor".into(), "GenuineIntel".into(), "GenuineIntel"),
+        (
+            format!("/cpuid/{leaf}/ebx"),
+            u32::MAX.into(),
+            "lacks features",
+        ),
+        (
+            "/vcpus/0/kvm/msrs/1".into(),
+            serde_json::json!([0x1234, 5]),
+            "MSR 0x1234",
+        ),
+    ] {
+        let mut changed = whole.clone();
+        *changed.pointer_mut(&place).unwrap() = value;
+        let json = changed.to_string();
+        let checksum = crc32fast::hash(json.as_bytes());
+        fs::write(&state, format!("tallyvm snapshot 1 {checksum:08x}\n{json}")).unwrap();
+        let (status, said) = host::try_sh(&restore);
+        assert!(
+            status == 125 && said.contains("this host cannot run") && said.contains(reason),
+            "{said}"
+        );
+    }
+    fs::write(&state, text).unwrap();
+    assert_refused(
+        &format!("{restore} --vpmu=counters=2"),
+        &["counters=4", "leave"],
+    );
+    host::sh(&format!("truncate -s -1 {path}/memory"));
+    let (status, said) = host::try_sh(&restore);
+    assert!(
+        status == 125 && said.contains("memory is cut short"),
+        "{said}"
+    );
+}
+
+pub(crate) fn a_guest_with_a_share_has_none() {
+    let mut vm = Vm::start(&format!("{BARE} --share /usr,ro"));
+    vm.read_to("waiting");
+    let folder = vm.folder();
+    let (status, said) = host::try_sh(&format!(
+        "tallyvm snapshot {} {}/new",
+        vm.name(),
+        folder.display()
+    ));
+    assert!(status == 1 && said.contains("--share"), "{said}");
+    assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
+}
+
+pub(crate) fn a_restore_takes_a_fresh_lease() {
+    let broker = Broker::start("[tenants.acme]\ncounters = 4\n[tenants.other]", "");
+    let folder = tempfile::tempdir().unwrap();
+    let mut vm = Vm::start(&format!(
+        "{BARE} --cpus 1 --vpmu --tenant acme {}",
+        broker.option()
+    ));
+    vm.read_to("waiting");
+    let first = folder.path().join(vm.name());
+    vm = migrate(&mut vm, folder.path(), &broker.option());
+    assert_overflows_once(&mut vm, "amd");
+    assert_eq!(
+        ["leases", "counters"].map(|figure| broker.usage("acme", figure)),
+        [1.0, 4.0]
+    );
+
+    broker.quota("set acme counters=3");
+    assert_refused(
+        &format!(
+            "tallyvm run --restore {} {}",
+            first.display(),
+            broker.option()
+        ),
+        &["counters = 3"],
+    );
+}
+
+fn start_counting(guest: &mut Guest) {
+    guest.sh("span > /tmp/result & until [ -e /tmp/counting ]; do sleep 0.1; done");
+}
+
+fn assert_exact(guest: &mut Guest) {
+    let result =
+        guest.sh("touch /tmp/go; until [ -s /tmp/result ]; do sleep 0.1; done; cat /tmp/result");
+    let own: u32 = result.lines().next().unwrap()["own ".len()..]
+        .parse()
+        .expect(&result);
+    assert!(own < 100 && result.ends_with("miscounted 0"), "{result}");
+    // Busybox's dmesg has no levels, but shows them.
+    assert_clean(&guest.sh("dmesg -r | grep '^<[0-4]>'; true"));
+}
+
+pub(crate) fn linux_counts_on_and_reboots() {
+    let (root, _tap) = (Root::new(), host::Tap::add("root"));
+    let mut guest = root.boot("--vpmu --net tap=tap0");
+    guest.sh("ip address add 192.0.2.2/24 dev eth0; ip link set eth0 up");
+    start_counting(&mut guest);
+
+    // The first goes on, and changes its disk.
+    let (saved, copy) = (root.file("saved"), root.file("copy.img"));
+    let (saved, copy) = (saved.display(), copy.display());
+    host::sh(&format!("tallyvm snapshot {} {saved}", guest.name()));
+    assert_exact(&mut guest);
+    guest.write("poweroff -f\n");
+    assert_eq!(guest.finish().summary["exit"]["reason"], "power-off");
+    assert_refused(
+        &format!("tallyvm run --restore {saved}"),
+        &["root.img is not the disk", "disk0.img"],
+    );
+
+    host::sh(&format!("cp {saved}/disk0.img {copy}"));
+    let mut guest = Guest::restored(Vm::start(&format!("--restore {saved} --disk {copy}")));
+    assert_exact(&mut guest);
+    guest.sh("ping -c 1 192.0.2.1; head -c 9 /dev/hwrng; rm -r /tmp/*; echo kept > /note");
+
+    guest.write("reboot -f\n");
+    guest.read_to("booted");
+    guest.make_console_plain();
+    assert_eq!(guest.sh("cat /note; nproc"), "kept\n2");
+    start_counting(&mut guest);
+    assert_exact(&mut guest);
+    guest.write("echo c > /proc/sysrq-trigger\n");
+    assert_eq!(guest.finish().summary["exit"]["reason"], "panic");
+}
+
+pub(crate) fn paravirt_counts_on() {
+    let root = Root::new();
+    let mut guest = root.boot("--vpmu=model=paravirt --cpus 1");
+    start_counting(&mut guest);
+    assert_exact(&mut Guest::restored(migrate(
+        &mut guest,
+        &root.file(""),
+        "",
+    )));
+}

@@ -1,0 +1,76 @@
+//! `tallyvm snapshot`, and the VM's side of it.
+
+use std::io::{BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use tallyvm_machine::Handle;
+use tallyvm_machine::control::{Answer, Name, Request, Response};
+use tallyvm_machine::snapshot::{self, Destination};
+
+use crate::{stop, vms};
+
+/// How long a guest stands still for a writer that has stopped, and the other way round.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The VM, as `tallyvm ps` names it
+    name: Name,
+
+    /// A new or empty folder
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+
+    /// End the VM once the snapshot is safe, so that its disks need no copies
+    #[arg(long)]
+    stop: bool,
+}
+
+pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let vm = vms::find(&args.name)?;
+    let destination = Destination::new(&args.folder)?;
+    let take = || {
+        let copies_disks = !args.stop;
+        let (_, mut stream, _) = vms::call(&vm, &Request::Snapshot { copies_disks })?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        snapshot::receive(&mut BufReader::new(&stream), destination)?;
+        anyhow::Ok(if args.stop {
+            stream.write_all(&[0])
+        } else {
+            Ok(())
+        })
+    };
+    let told = take().with_context(|| format!("cannot snapshot {}", args.name))?;
+    if args.stop {
+        let stopped = told
+            .map_err(Into::into)
+            .and_then(|()| stop::await_end(&vm, stop::TIME_TO_END));
+        stopped
+            .with_context(|| format!("the snapshot is written, but {} has not ended", args.name))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(crate) fn serve(machine: Handle, copies_disks: bool) -> anyhow::Result<Answer> {
+    machine.may_snapshot()?;
+    Ok(Answer::with_sequel(Response::Done, move |mut client| {
+        let _ = client.set_write_timeout(Some(PATIENCE));
+        // The client may have much to sync.
+        let _ = client.set_read_timeout(Some(5 * PATIENCE));
+        let stop_if_told = |client: &mut UnixStream| {
+            if client.read_exact(&mut [0]).is_ok() {
+                machine.stop();
+            }
+        };
+        if let Err(error) = machine.snapshot(&mut client, copies_disks, stop_if_told) {
+            log::warn!(
+                "a snapshot failed, and the guest goes on: {:#}",
+                anyhow::Error::from(error)
+            );
+        }
+    }))
+}

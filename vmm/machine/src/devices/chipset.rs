@@ -1,0 +1,72 @@
+//! The parts that KVM emulates: the interrupt controllers, the interval timer and its clock.
+
+use kvm_bindings::{
+    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_PIT_SPEAKER_DUMMY,
+    kvm_clock_data, kvm_irqchip, kvm_pit_config, kvm_pit_state2,
+};
+use kvm_ioctls::VmFd;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Context, Result};
+
+/// They must precede the vCPUs.
+pub(crate) fn add(vm: &VmFd, is_linux: bool) -> Result<()> {
+    vm.create_irq_chip()
+        .to("create the interrupt controllers")?;
+    // Linux learns from ACPI that there is no PIT, and it takes KVM long to tear one down.
+    if !is_linux {
+        let pit = kvm_pit_config {
+            flags: KVM_PIT_SPEAKER_DUMMY,
+            ..Default::default()
+        };
+        vm.create_pit2(pit).to("create the interval timer")?;
+    }
+    Ok(())
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct State {
+    controllers: Vec<kvm_irqchip>,
+    timer: Option<kvm_pit_state2>,
+    /// In nanoseconds.
+    clock: u64,
+}
+
+impl State {
+    pub(crate) fn save(vm: &VmFd) -> Result<Self> {
+        let controller = |chip_id| {
+            let mut chip = kvm_irqchip {
+                chip_id,
+                ..Default::default()
+            };
+            vm.get_irqchip(&mut chip)
+                .map(|()| chip)
+                .to("read an interrupt controller")
+        };
+        let chips = [
+            KVM_IRQCHIP_PIC_MASTER,
+            KVM_IRQCHIP_PIC_SLAVE,
+            KVM_IRQCHIP_IOAPIC,
+        ];
+        Ok(Self {
+            controllers: chips.into_iter().map(controller).collect::<Result<_>>()?,
+            timer: vm.get_pit2().ok(),
+            clock: vm.get_clock().to("read the guest's clock")?.clock,
+        })
+    }
+
+    /// The guest's time goes on from where it was.
+    pub(crate) fn restore(&self, vm: &VmFd) -> Result<()> {
+        for chip in &self.controllers {
+            vm.set_irqchip(chip).to("restore an interrupt controller")?;
+        }
+        if let Some(timer) = &self.timer {
+            vm.set_pit2(timer).to("restore the interval timer")?;
+        }
+        let clock = kvm_clock_data {
+            clock: self.clock,
+            ..Default::default()
+        };
+        vm.set_clock(&clock).to("set the guest's clock")
+    }
+}

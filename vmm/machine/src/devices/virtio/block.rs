@@ -1,0 +1,294 @@
+//! A block device on a raw image (virtio 1.2, section 5.2). Each has a thread, which does its
+//! requests whole and in order.
+
+use std::fs::{File, TryLockError};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::{FileExt, FileTypeExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use virtio_bindings::virtio_blk::{
+    VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_ID_BYTES,
+    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_FLUSH,
+    VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+};
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+use virtio_queue::{Reader, Writer};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use super::{ActiveQueue, Chain, Device, QUEUE_SIZE, ring};
+use crate::devices::lock;
+use crate::ending::Ending;
+use crate::error::{Context, Result};
+use crate::memory::Memory;
+
+const SECTOR: u64 = 512;
+const CHUNK: usize = 128 << 10;
+/// The first bytes of the other formats that disks come in.
+const OTHER_FORMATS: [(&[u8], &str); 3] =
+    [(b"QFI\xfb", "qcow2"), (b"KDMV", "VMDK"), (b"vhdx", "VHDX")];
+
+/// Why a file cannot be a disk.
+#[derive(Debug, thiserror::Error)]
+pub enum DiskError {
+    #[error("cannot open the disk {}: {cause}; {remedy}", path.display())]
+    Open {
+        path: PathBuf,
+        cause: io::Error,
+        remedy: &'static str,
+    },
+    #[error("the disk {} is in use; end the VM that has it, or add `,ro` for both", .0.display())]
+    InUse(PathBuf),
+    #[error("the disk {} is a {} image; make it raw with `qemu-img convert -O raw`", .0.display(), .1)]
+    NotRaw(PathBuf, &'static str),
+    #[error("the disk {} is empty; give it a size, as with `truncate -s 1G`", .0.display())]
+    Empty(PathBuf),
+}
+
+/// A raw image or a block device, open and locked against any other VM's writes.
+#[derive(Clone)]
+pub struct Disk {
+    pub(crate) path: PathBuf,
+    pub(crate) file: Arc<File>,
+    pub(crate) size: u64,
+    pub(crate) is_writable: bool,
+    /// The serial number of one that belongs to the machine rather than to its user.
+    pub(crate) own_serial: Option<String>,
+}
+
+impl Disk {
+    /// Bytes after the last whole sector are out of the guest's reach.
+    pub fn open(path: &Path, is_writable: bool) -> Result<Self> {
+        let failed = |cause: io::Error| DiskError::Open {
+            path: path.into(),
+            remedy: match cause.kind() {
+                io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem
+                    if is_writable =>
+                {
+                    "make it writable, or add `,ro`"
+                }
+                _ => "give --disk a raw image that you can read",
+            },
+            cause,
+        };
+        // Checked first, since opening a FIFO would block.
+        let kind = path.metadata().map_err(failed)?.file_type();
+        if !kind.is_file() && !kind.is_block_device() {
+            return Err(failed(io::Error::other("it is neither a file nor a block device")).into());
+        }
+        let mut file =
+            (File::options().read(true).write(is_writable).open(path)).map_err(failed)?;
+        let locked = match is_writable {
+            true => file.try_lock(),
+            false => file.try_lock_shared(),
+        };
+        // Some file systems have no locks.
+        if matches!(locked, Err(TryLockError::WouldBlock)) {
+            return Err(DiskError::InUse(path.into()).into());
+        }
+        let size = file.seek(SeekFrom::End(0)).map_err(failed)?;
+        if size < SECTOR {
+            return Err(DiskError::Empty(path.into()).into());
+        }
+        let mut start = [0; 4];
+        file.read_exact_at(&mut start, 0).map_err(failed)?;
+        if let Some((_, format)) = OTHER_FORMATS.iter().find(|(magic, _)| *magic == start) {
+            return Err(DiskError::NotRaw(path.into(), format).into());
+        }
+        Ok(Self {
+            path: path.canonicalize().map_err(failed)?,
+            file: file.into(),
+            own_serial: None,
+            size,
+            is_writable,
+        })
+    }
+
+    /// A read-only disk that the guest finds by `serial`, and that snapshots take along.
+    pub fn built_in(path: &Path, serial: &str) -> Result<Self> {
+        Ok(Self {
+            own_serial: Some(serial.into()),
+            ..Self::open(path, false)?
+        })
+    }
+
+    /// Where it is, without links.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Whether the guest may change it.
+    pub fn is_writable(&self) -> bool {
+        self.is_writable
+    }
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Request {
+    kind: u32,
+    reserved: u32,
+    sector: u64,
+}
+
+pub(crate) struct Block {
+    pub(crate) disk: Disk,
+    serial: Vec<u8>,
+    config: Vec<u8>,
+    memory: Memory,
+    doorbell: Arc<EventFd>,
+    queue: Option<ActiveQueue>,
+    buffer: Vec<u8>,
+    /// A driver that cannot flush counts on each write being durable.
+    writes_through: bool,
+    /// Linux reports lost writes once, and would let the next flush succeed without them.
+    has_lost_writes: bool,
+    has_complained: bool,
+}
+
+impl Block {
+    pub(crate) fn new(disk: Disk, index: usize, memory: Memory) -> Result<Self> {
+        let serial = disk.own_serial.clone().unwrap_or(format!("disk{index}"));
+        let mut serial = serial.into_bytes();
+        serial.resize(VIRTIO_BLK_ID_BYTES as usize, 0);
+        // The header and the status take a descriptor each.
+        let (longest_segment, segments) = (0u32, u32::from(QUEUE_SIZE) - 2);
+        Ok(Self {
+            config: [
+                (disk.size / SECTOR).as_bytes(),
+                [longest_segment, segments].as_bytes(),
+            ]
+            .concat(),
+            doorbell: EventFd::new(EFD_CLOEXEC).to("create a doorbell")?.into(),
+            queue: None,
+            buffer: vec![0; CHUNK],
+            writes_through: true,
+            has_lost_writes: false,
+            has_complained: false,
+            disk,
+            serial,
+            memory,
+        })
+    }
+
+    /// The disk's thread. After the machine's end, [`Device::notify`] ends it.
+    pub(crate) fn work(block: &Mutex<Self>, ending: &Ending) {
+        let doorbell = lock(block).doorbell.clone();
+        while doorbell.read().is_ok() {
+            let mut block = lock(block);
+            // A snapshot that has ended the machine must find the disk as it left it.
+            if ending.is_reached() {
+                return;
+            }
+            block.serve();
+        }
+    }
+
+    /// Does the requests that are waiting.
+    pub(crate) fn serve(&mut self) {
+        if let Some(mut queue) = self.queue.take() {
+            let memory = self.memory.clone();
+            queue.serve(&memory, |chain| {
+                Some(self.answer(chain, &memory).unwrap_or(0))
+            });
+            self.queue = Some(queue);
+        }
+    }
+
+    pub(crate) fn flush(&mut self) -> io::Result<()> {
+        if self.has_lost_writes {
+            return Err(io::Error::other("earlier writes were lost"));
+        }
+        match self.disk.is_writable {
+            true => (self.disk.file.sync_data()).inspect_err(|_| self.has_lost_writes = true),
+            false => Ok(()),
+        }
+    }
+
+    /// `None` if the chain has no place for a status.
+    fn answer(&mut self, chain: Chain, memory: &Memory) -> Option<usize> {
+        let mut reader = chain.clone().reader(memory).ok()?;
+        let mut data = chain.writer(memory).ok()?;
+        let mut status = data.split_at(data.available_bytes().checked_sub(1)?).ok()?;
+        let outcome = self.obey(&mut reader, &mut data).unwrap_or_else(|error| {
+            if !std::mem::replace(&mut self.has_complained, true) {
+                let path = self.disk.path.display();
+                log::warn!("the guest gets I/O errors from {path}, where the host says: {error}");
+            }
+            VIRTIO_BLK_S_IOERR
+        });
+        status.write_all(&[outcome as u8]).ok()?;
+        Some(data.bytes_written() + 1)
+    }
+
+    /// The guest's mistakes are a status. An error is the host's.
+    fn obey(&mut self, reader: &mut Reader, writer: &mut Writer) -> io::Result<u32> {
+        let mut request = Request::new_zeroed();
+        if reader.read_exact(request.as_mut_bytes()).is_err() {
+            return Ok(VIRTIO_BLK_S_IOERR);
+        }
+        let length = match request.kind {
+            VIRTIO_BLK_T_IN => writer.available_bytes(),
+            VIRTIO_BLK_T_OUT if self.disk.is_writable => reader.available_bytes(),
+            VIRTIO_BLK_T_OUT => return Ok(VIRTIO_BLK_S_IOERR),
+            VIRTIO_BLK_T_FLUSH => return self.flush().map(|()| VIRTIO_BLK_S_OK),
+            VIRTIO_BLK_T_GET_ID => return writer.write(&self.serial).map(|_| VIRTIO_BLK_S_OK),
+            _ => return Ok(VIRTIO_BLK_S_UNSUPP),
+        } as u64;
+        let start = request.sector.saturating_mul(SECTOR);
+        let end = start.saturating_add(length);
+        if !length.is_multiple_of(SECTOR) || end > self.disk.size {
+            return Ok(VIRTIO_BLK_S_IOERR);
+        }
+        for offset in (start..end).step_by(CHUNK) {
+            let chunk = &mut self.buffer[..CHUNK.min((end - offset) as usize)];
+            if request.kind == VIRTIO_BLK_T_IN {
+                self.disk.file.read_exact_at(chunk, offset)?;
+                writer.write_all(chunk)?;
+            } else {
+                reader.read_exact(chunk)?;
+                self.disk.file.write_all_at(chunk, offset)?;
+            }
+        }
+        if request.kind == VIRTIO_BLK_T_OUT && self.writes_through {
+            self.flush()?;
+        }
+        Ok(VIRTIO_BLK_S_OK)
+    }
+}
+
+impl Device for Block {
+    fn id(&self) -> u32 {
+        VIRTIO_ID_BLOCK
+    }
+
+    fn features(&self) -> u64 {
+        1 << VIRTIO_BLK_F_SEG_MAX
+            | 1 << VIRTIO_BLK_F_FLUSH
+            | u64::from(!self.disk.is_writable) << VIRTIO_BLK_F_RO
+    }
+
+    fn queue_count(&self) -> u16 {
+        1
+    }
+
+    fn config(&self) -> &[u8] {
+        &self.config
+    }
+
+    fn activate(&mut self, features: u64, mut queues: Vec<ActiveQueue>) -> Result<()> {
+        self.writes_through = features & 1 << VIRTIO_BLK_F_FLUSH == 0;
+        self.queue = queues.pop();
+        ring(&self.doorbell);
+        Ok(())
+    }
+
+    fn doorbell(&self, _queue: u16) -> Option<&EventFd> {
+        Some(&self.doorbell)
+    }
+
+    fn reset(&mut self) {
+        self.queue = None;
+    }
+}

@@ -1,0 +1,272 @@
+//! A snapshot's folder: what it says of its machine, and how that is brought back.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use kvm_ioctls::VcpuFd;
+use vm_memory::{Bytes, GuestMemoryMmap};
+use vpmu_core::{Cpuid, Layout};
+
+use super::contents::{self, Checksum, Fingerprint, LONGEST_RUN};
+use super::state::State;
+use super::{Error, INITRD, KERNEL, MEMORY, STATE, disk_name, features};
+use crate::board::Board;
+use crate::error::Result;
+use crate::vpmu::PmuState;
+use crate::{Disk, Mac, Tap, VpmuOptions, host, memory};
+
+/// Several times that of the most vCPUs.
+const LARGEST_STATE: u64 = 16 << 20;
+
+/// A snapshot whose state is whole. Its RAM is checked as that is loaded.
+pub struct Snapshot {
+    folder: PathBuf,
+    state: State,
+}
+
+fn open(path: &Path) -> Result<(File, u64), Error> {
+    crate::boot::open(path).map_err(|error| Error::Read(path.into(), error))
+}
+
+impl Snapshot {
+    /// Reads its state, and checks its kernel and initrd.
+    pub fn open(folder: &Path) -> Result<Self, Error> {
+        let (path, mut bytes) = (folder.join(STATE), Vec::new());
+        let read = open(&path)?.0.take(LARGEST_STATE).read_to_end(&mut bytes);
+        read.map_err(|error| Error::Read(path.clone(), error))?;
+        let snapshot = Self {
+            folder: folder.into(),
+            state: State::decode(&bytes, &path)?,
+        };
+        snapshot.check(KERNEL, snapshot.state.kernel)?;
+        snapshot
+            .state
+            .initrd
+            .map_or(Ok(()), |initrd| snapshot.check(INITRD, initrd))?;
+        Ok(snapshot)
+    }
+
+    fn check(&self, name: &str, expected: Fingerprint) -> Result<(), Error> {
+        let path = self.folder.join(name);
+        let (file, size) = open(&path)?;
+        match contents::fingerprint(&file, size) {
+            Ok(found) if found == expected => Ok(()),
+            Ok(_) => Err(Error::Damaged(path, "does not match its checksum")),
+            Err(error) => Err(Error::Read(path, error)),
+        }
+    }
+
+    /// How many vCPUs it has.
+    pub fn cpus(&self) -> u8 {
+        self.state.vcpus.len() as u8
+    }
+
+    /// Its RAM, in bytes.
+    pub fn memory(&self) -> u64 {
+        self.state.memory_size
+    }
+
+    /// Its copy of the kernel.
+    pub fn kernel(&self) -> PathBuf {
+        self.folder.join(KERNEL)
+    }
+
+    /// Its copy of the initrd.
+    pub fn initrd(&self) -> Option<PathBuf> {
+        self.state.initrd.map(|_| self.folder.join(INITRD))
+    }
+
+    /// The kernel's command line.
+    pub fn cmdline(&self) -> &str {
+        &self.state.cmdline
+    }
+
+    /// Whether its machine had [`on_reset`](crate::Config::on_reset).
+    pub fn reboots(&self) -> bool {
+        self.state.reboots
+    }
+
+    /// Whose lease it had.
+    pub fn tenant(&self) -> Option<&str> {
+        self.state.tenant.as_deref()
+    }
+
+    /// Its vPMU, with whatever `asked` changes that the guest cannot tell.
+    pub fn vpmu(&self, asked: Option<&VpmuOptions>) -> Result<Option<VpmuOptions>, Error> {
+        let Some(text) = &self.state.vpmu else {
+            return asked.map_or(Ok(None), |_| {
+                Err(Error::Differs("has no PMU".into(), "--vpmu"))
+            });
+        };
+        let own: VpmuOptions = text.parse().map_err(|_| Error::Inconsistent("vPMU"))?;
+        let Some(asked) = asked else {
+            return Ok(Some(own));
+        };
+        let shape = (
+            asked.model.or(own.model),
+            asked.counters.or(own.counters),
+            asked.bts.or(own.bts),
+        );
+        if shape != (own.model, own.counters, own.bts) || asked.cpu.is_some() {
+            return Err(Error::Differs(
+                format!("has --vpmu={own}"),
+                "model=, counters=, cpu= and bts=",
+            ));
+        }
+        Ok(Some(VpmuOptions {
+            source: asked.source.or(own.source),
+            only_steps: asked.only_steps,
+            on_loss: asked.on_loss,
+            ..own
+        }))
+    }
+
+    /// Opens its disks, at their own paths or at `moved` ones, and checks that they are as it left them.
+    pub fn disks(&self, moved: &[PathBuf]) -> Result<Vec<Disk>> {
+        let saved = &self.state.disks;
+        let count = saved
+            .iter()
+            .filter(|disk| disk.own_serial.is_none())
+            .count();
+        if !moved.is_empty() && moved.len() != count {
+            return Err(Error::Count(count, "disk").into());
+        }
+        let (mut moved, mut disks) = (moved.iter(), Vec::new());
+        for (index, saved) in saved.iter().enumerate() {
+            let name = disk_name(index);
+            let copy = self.folder.join(&name);
+            if let Some(serial) = &saved.own_serial {
+                self.check(&name, saved.contents)?;
+                disks.push(Disk::built_in(&copy, serial)?);
+                continue;
+            }
+            let disk = Disk::open(moved.next().unwrap_or(&saved.path), saved.is_writable)?;
+            if contents::fingerprint(&disk.file, disk.size).ok() != Some(saved.contents) {
+                let remedy = match saved.has_copy {
+                    true => format!(
+                        "copy {} to a new file, and give that to --disk",
+                        copy.display()
+                    ),
+                    false => "give --disk the one that is".into(),
+                };
+                return Err(Error::OtherDisk {
+                    path: disk.path,
+                    remedy,
+                }
+                .into());
+            }
+            disks.push(disk);
+        }
+        Ok(disks)
+    }
+
+    /// Attaches to its own taps, or to `others`. The guest keeps its addresses.
+    pub fn taps(&self, others: &[(String, Option<Mac>)]) -> Result<Vec<Tap>> {
+        let saved = &self.state.taps;
+        if !others.is_empty() && others.len() != saved.len() {
+            return Err(Error::Count(saved.len(), "net").into());
+        }
+        let open = |(index, (own, mac)): (usize, &(String, Mac))| match others.get(index) {
+            Some((_, Some(other))) if other != mac => {
+                Err(Error::Differs(format!("has the address {mac}"), "mac=").into())
+            }
+            other => Tap::open(other.map_or(own, |(name, _)| name), Some(*mac)),
+        };
+        saved.iter().enumerate().map(open).collect()
+    }
+
+    /// Whether its guest has a network.
+    pub fn has_taps(&self) -> bool {
+        !self.state.taps.is_empty()
+    }
+
+    pub(crate) fn layout(&self) -> Option<Layout> {
+        self.state.layout
+    }
+
+    pub(crate) fn pmu(&self, vcpu: u16) -> Option<&PmuState> {
+        self.state.vcpus.get(usize::from(vcpu))?.pmu.as_ref()
+    }
+
+    /// The guest's CPUID, if this host, which would give a new guest `offered`, has all of it.
+    pub(crate) fn cpuid_within(&self, offered: &Cpuid) -> Result<Cpuid, Error> {
+        let (ours, theirs) = (
+            host::vendor(),
+            self.state.host_vendor.escape_debug().to_string(),
+        );
+        let lack = match ours == theirs {
+            true => features::lack(&self.state.cpuid, offered),
+            false => Some(format!("its CPU is {ours}, and the snapshot's {theirs}")),
+        };
+        lack.map_or_else(
+            || Ok(self.state.cpuid.clone()),
+            |lack| Err(Error::Unrunnable(lack)),
+        )
+    }
+
+    /// Restores all but our own vPMU, which is for each vCPU's thread to do.
+    pub(crate) fn restore(&self, board: &mut Board, vcpus: &[VcpuFd]) -> Result<()> {
+        let state = &self.state;
+        let has_pmus = state
+            .vcpus
+            .iter()
+            .all(|vcpu| vcpu.pmu.is_some() == board.vpmu.is_some());
+        if vcpus.len() != state.vcpus.len() || !has_pmus {
+            return Err(Error::Inconsistent("vCPUs").into());
+        }
+        memory::wipe(&board.memory)?;
+        self.load_memory(&board.memory)?;
+
+        // They were saved one after another, and none may go back.
+        let tsc = state.vcpus.iter().filter_map(|vcpu| vcpu.kvm.tsc()).max();
+        for (vcpu, saved) in vcpus.iter().zip(&state.vcpus) {
+            // Within 250 ppm, as two calibrations of one crystal are.
+            let is_near = board.tsc_khz.abs_diff(state.tsc_khz) <= state.tsc_khz / 4000;
+            if !is_near && vcpu.set_tsc_khz(state.tsc_khz).is_err() {
+                let (ours, theirs) = (board.tsc_khz, state.tsc_khz);
+                let why = format!(
+                    "its TSC runs at {ours} kHz, and cannot be scaled to the guest's {theirs}"
+                );
+                return Err(Error::Unrunnable(why).into());
+            }
+            saved.kvm.restore(vcpu, tsc)?;
+        }
+        board.tsc_khz = state.tsc_khz;
+        state.chipset.restore(&board.vm)?;
+        board.hooks.restore(&state.hooks);
+        board.bus.restore(&state.bus)
+    }
+
+    pub(crate) fn load_memory(&self, memory: &GuestMemoryMmap) -> Result<(), Error> {
+        let path = self.folder.join(MEMORY);
+        let mut file = BufReader::new(open(&path)?.0);
+        let (mut checksum, mut buffer) = (Checksum::default(), vec![0; LONGEST_RUN]);
+        let mut unpack = || -> io::Result<()> {
+            while !file.fill_buf()?.is_empty() {
+                let mut header = [[0; 8]; 2];
+                file.read_exact(header.as_flattened_mut())?;
+                let [offset, length] = header.map(u64::from_le_bytes);
+                let run = buffer
+                    .get_mut(..length as usize)
+                    .filter(|run| !run.is_empty());
+                let run = run.ok_or(io::ErrorKind::InvalidData)?;
+                file.read_exact(run)?;
+                checksum.add(offset, run);
+                let written = memory.write_slice(run, memory::address_of(offset));
+                written.or(Err(io::ErrorKind::InvalidData))?;
+            }
+            Ok(())
+        };
+        match unpack() {
+            Ok(()) if checksum.finish(memory::size(memory)) == self.state.memory => Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                Err(Error::Damaged(path, "is cut short"))
+            }
+            Err(error) if error.kind() != io::ErrorKind::InvalidData => {
+                Err(Error::Read(path, error))
+            }
+            _ => Err(Error::Damaged(path, "does not match its checksum")),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Snapshots. `docs/snapshots.md` has the format.
+//!
+//! A machine [sends](crate::Handle::snapshot) one as a stream, so that it need not be able to make
+//! files. Another process [`receive`]s that into a folder, which is opened as a [`Snapshot`].
+
+mod contents;
+mod features;
+mod load;
+mod receive;
+mod send;
+mod state;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::path::PathBuf;
+
+pub use load::Snapshot;
+pub use receive::{Destination, receive};
+pub(crate) use send::send;
+pub(crate) use state::SavedVcpu;
+#[cfg(feature = "fuzzing")]
+pub(crate) use state::seal;
+
+const STATE: &str = "state";
+const MEMORY: &str = "memory";
+const KERNEL: &str = "kernel";
+const INITRD: &str = "initrd";
+
+fn disk_name(index: usize) -> String {
+    format!("disk{index}.img")
+}
+
+/// Why a snapshot cannot be made, or cannot be run.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum Error {
+    #[error(
+        "its shared folders, or its command's streams, are state that the host holds; only a guest \
+         with --disk, --initrd or a bare-metal kernel, and no command or --share, has snapshots"
+    )]
+    Shares,
+    #[error("{} is not empty; name a new folder", .0.display())]
+    Occupied(PathBuf),
+    #[error("another snapshot is being written to {}; name another folder", .0.display())]
+    Busy(PathBuf),
+    #[error("cannot write the snapshot {}: {}; name a folder with room, in one that you may write to", .0.display(), .1)]
+    Write(PathBuf, io::Error),
+    #[error("the VM broke the snapshot off: {0}")]
+    BrokenOff(String),
+    #[error("cannot read {}: {}; give --restore a folder that `tallyvm snapshot` wrote", .0.display(), .1)]
+    Read(PathBuf, io::Error),
+    #[error("the snapshot is damaged: {} {}; copy it again, or make another", .0.display(), .1)]
+    Damaged(PathBuf, &'static str),
+    #[error("the snapshot is damaged: what it says of its {0} does not add up; make another")]
+    Inconsistent(&'static str),
+    #[error("the snapshot has version {0} of the format; restore it with a later tallyvm")]
+    Version(u32),
+    #[error(
+        "this host cannot run the snapshot: {0}; restore it on a host like the one that made it"
+    )]
+    Unrunnable(String),
+    #[error("{} is not the disk as it was at the snapshot; {remedy}", path.display())]
+    OtherDisk { path: PathBuf, remedy: String },
+    #[error("the snapshot's guest has {0} of --{1}; give as many, or none to keep its own")]
+    Count(usize, &'static str),
+    #[error("the snapshot's guest {0}; leave {1} out")]
+    Differs(String, &'static str),
+}

@@ -1,0 +1,177 @@
+//! A frozen machine's side of a snapshot.
+
+use std::fs::File;
+use std::io::{self, Write};
+
+use serde::{Deserialize, Serialize};
+
+use super::contents::{self, Fingerprint};
+use super::state::{SavedDisk, State, seal};
+use super::{INITRD, KERNEL, MEMORY, STATE, disk_name};
+use crate::board::Board;
+use crate::devices::{chipset, lock};
+use crate::error::{Context, Result};
+use crate::vcpu::orders::Order;
+use crate::{Handle, control, host, memory};
+
+/// A message of the control protocol.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Piece {
+    /// The next pieces are this file's, which has at least this size.
+    File(String, u64),
+    /// So many bytes follow, which go at this offset.
+    Bytes {
+        offset: u64,
+        length: usize,
+    },
+    /// The VM is still at work.
+    Wait,
+    Failed(String),
+    End,
+}
+
+/// How much of a disk is read between two signs of life.
+const BETWEEN_WAITS: u64 = 64 << 20;
+
+pub(super) struct Stream<'a, W>(pub(super) &'a mut W);
+
+impl<W: Write> Stream<'_, W> {
+    pub(super) fn tell(&mut self, piece: &Piece) -> io::Result<()> {
+        control::send(self.0, piece).map_err(io::Error::other)
+    }
+
+    fn bytes(&mut self, offset: u64, parts: &[&[u8]]) -> io::Result<u64> {
+        let length = parts.iter().map(|part| part.len()).sum();
+        self.tell(&Piece::Bytes { offset, length })?;
+        parts.iter().try_for_each(|part| self.0.write_all(part))?;
+        Ok(offset + length as u64)
+    }
+
+    pub(super) fn copy(&mut self, name: &str, file: &File, size: u64) -> io::Result<Fingerprint> {
+        self.tell(&Piece::File(name.into(), size))?;
+        contents::read(file, size, |offset, run| {
+            self.bytes(offset, &[run]).map(drop)
+        })
+    }
+
+    fn copy_whole(&mut self, name: &str, file: &File) -> io::Result<Fingerprint> {
+        self.copy(name, file, file.metadata()?.len())
+    }
+
+    /// Each run of pages goes after its offset and its length.
+    fn pack(&mut self, name: &str, file: &File, size: u64) -> io::Result<Fingerprint> {
+        self.tell(&Piece::File(name.into(), 0))?;
+        let mut end = 0;
+        contents::read(file, size, |offset, run| {
+            let header = [offset, run.len() as u64].map(u64::to_le_bytes);
+            self.bytes(end, &[header.as_flattened(), run])
+                .map(|next| end = next)
+        })
+    }
+
+    fn only_fingerprint(&mut self, file: &File, size: u64) -> io::Result<Fingerprint> {
+        let mut told_at = 0;
+        contents::read(file, size, |offset, _| {
+            match offset - told_at < BETWEEN_WAITS {
+                true => Ok(()),
+                false => self.tell(&Piece::Wait).map(|()| told_at = offset),
+            }
+        })
+    }
+
+    fn state(&mut self, state: &State) -> io::Result<()> {
+        self.tell(&Piece::File(STATE.into(), 0))?;
+        let bytes = seal(&serde_json::to_vec(state)?);
+        let mut chunks = bytes.chunks(contents::LONGEST_RUN);
+        chunks.try_fold(0, |offset, chunk| self.bytes(offset, &[chunk]))?;
+        self.tell(&Piece::End)
+    }
+}
+
+/// Calls `finally` after a whole snapshot, while the devices still stand.
+pub(crate) fn send<W: Write>(
+    machine: &Handle,
+    board: &Board,
+    to: &mut W,
+    copies_disks: bool,
+    finally: impl FnOnce(&mut W),
+) -> Result<()> {
+    const SEND: &str = "send the snapshot";
+    let mut stream = Stream(to);
+    // The bus before its devices, as the vCPUs lock them. Only they change its registers.
+    let bus = board.bus.save();
+    let mut disks = Vec::from_iter(board.disks.iter().map(|disk| lock(disk)));
+    let nets = Vec::from_iter(board.nets.iter().map(|net| lock(net)));
+
+    let save = || -> Result<()> {
+        disks.iter_mut().for_each(|disk| disk.serve());
+        let vcpus = machine.vcpus.iter().map(|vcpu| vcpu.ask(Order::Save));
+        let vcpus = vcpus.collect::<Result<_>>()?;
+        let chipset = chipset::State::save(&board.vm)?;
+
+        let mut saved_disks = Vec::new();
+        for (index, block) in disks.iter_mut().enumerate() {
+            block.flush().to("flush a disk")?;
+            let disk = &block.disk;
+            let has_copy = disk.own_serial.is_some() || disk.is_writable && copies_disks;
+            let contents = match has_copy {
+                true => stream.copy(&disk_name(index), &disk.file, disk.size),
+                false => stream.only_fingerprint(&disk.file, disk.size),
+            };
+            saved_disks.push(SavedDisk {
+                path: disk.path.clone(),
+                is_writable: disk.is_writable,
+                own_serial: disk.own_serial.clone(),
+                contents: contents.to(SEND)?,
+                has_copy,
+            });
+        }
+        let (boot, memory_size) = (&board.boot, memory::size(&board.memory));
+        let initrd = boot
+            .initrd
+            .as_ref()
+            .map(|initrd| stream.copy_whole(INITRD, &initrd.file));
+        let ours = board.vpmu.as_ref().map(|vpmu| vpmu.options());
+        let vpmu = ours.or(machine.native.as_ref().map(|native| native.options()));
+        let state = State {
+            host_vendor: host::vendor(),
+            cmdline: boot.cmdline.clone(),
+            reboots: board.on_reset.is_some(),
+            tenant: machine
+                .lease()
+                .map(|lease| lease.tenant)
+                .filter(|name| !name.is_empty()),
+            vpmu: vpmu.map(|options| options.to_string()),
+            layout: board.vpmu.as_ref().and_then(|vpmu| vpmu.layout()),
+            initrd: initrd.transpose().to(SEND)?,
+            kernel: stream.copy_whole(KERNEL, &boot.kernel.file).to(SEND)?,
+            memory: stream
+                .pack(MEMORY, memory::file(&board.memory), memory_size)
+                .to(SEND)?,
+            disks: saved_disks,
+            taps: nets
+                .iter()
+                .map(|net| (net.tap.name.clone(), net.tap.mac))
+                .collect(),
+            tsc_khz: board.tsc_khz,
+            cpuid: board.cpuid.clone(),
+            hooks: board.hooks.save(),
+            memory_size,
+            bus,
+            chipset,
+            vcpus,
+        };
+        stream.state(&state).to(SEND)
+    };
+    if let Err(error) = save() {
+        let cause = std::error::Error::source(&error).map(|cause| format!(": {cause}"));
+        let _ = stream.tell(&Piece::Failed(format!(
+            "{error}{}",
+            cause.unwrap_or_default()
+        )));
+        return Err(error);
+    }
+    finally(to);
+    Ok(())
+}
