@@ -54,7 +54,7 @@ bench: build
 
 soak: build
 	@scripts/setup.sh test
-	TALLYVM=$(TALLYVM) cargo test --locked -p tallyvm-tests --test soak -- --nocapture
+	TALLYVM=$(TALLYVM) TALLYVM_TEST_TIMEOUT=60m cargo test --locked -p tallyvm-tests --test soak -- --nocapture
 
 # SECONDS for each of TARGETS, or of all.
 SECONDS ?= 180

@@ -57,7 +57,7 @@ impl Guest {
 
     /// Replaces the console's shell by one that neither prompts nor edits lines.
     pub fn make_console_plain(&mut self) {
-        self.write("exec sh -c 'stty -echo -onlcr; echo; echo @@plain; cat | sh'\n");
+        self.write("exec sh -c 'stty -echo -onlcr; echo; echo @@plain; tee | sh'\n");
         self.read_to("@@plain");
     }
 

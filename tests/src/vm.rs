@@ -65,7 +65,8 @@ impl Vm {
             .unwrap()
             .to_owned();
         fs::create_dir(scratch.path().join("current")).unwrap();
-        let options = format!("--name {name} --timeout 60m --summary ../summary");
+        let timeout = std::env::var("TALLYVM_TEST_TIMEOUT").unwrap_or("15m".into());
+        let options = format!("--name {name} --timeout {timeout} --summary ../summary");
         let mut process = host::shell(&format!("exec {prefix} tallyvm run {options} {words}"))
             .current_dir(scratch.path().join("current"))
             .stdin(Stdio::piped())

@@ -25,7 +25,7 @@ use command::{Remote, Streams};
 ///
 /// The caller adds `console=`, and `quiet` unless someone is reading that console.
 pub const KERNEL_ARGS: &str = "panic=-1 no_timer_check tsc=reliable cryptomgr.notests \
-    initcall_blacklist=jent_mod_init rcupdate.rcu_expedited=1 noreplace-smp audit=0";
+    initcall_blacklist=jent_mod_init,ftrace_check_for_weak_functions rcupdate.rcu_expedited=1 noreplace-smp audit=0";
 
 /// The kernel argument with which it boots the first disk, instead of serving a session.
 pub const BOOT_DISK: &str = "TALLYVM_BOOT=disk";

@@ -44,12 +44,11 @@ const fn driver(module: &'static str, option: &'static str, marker: &'static str
 const PCI: Driver = driver("virtio_pci", "CONFIG_VIRTIO_PCI", "virtio-pci\0");
 
 /// What init needs for a session.
-pub(crate) const SESSION: [Driver; 5] = [
+pub(crate) const SESSION: [Driver; 4] = [
     PCI,
     driver("virtio_console", "CONFIG_VIRTIO_CONSOLE", "virtio-ports\0"),
     driver("virtiofs", "CONFIG_VIRTIO_FS", "virtio-fs: "),
     driver("overlay", "CONFIG_OVERLAY_FS", "overlayfs: "),
-    optional("virtio_rng"),
 ];
 /// What it needs to boot a disk, and what a root without udev would never load.
 pub(crate) const DISK: [Driver; 10] = [

@@ -108,8 +108,8 @@ impl Machine<'_> {
             command.args(FIRMWARE.iter().flat_map(|folder| ["-L", folder]));
         }
         if config.is_steady {
- command.args(["-icount", "shift=0"]);
- }
+            command.args(["-icount", "shift=0"]);
+        }
         Ok(command)
     }
 

@@ -201,7 +201,9 @@ fn measure(name: &str, vmm: &str, results: &mut Results) {
         }
         if name != "off" {
             let plain = Figure::of(plain).median;
-            let extra = subject.measure(&work.tool, counted).into_iter()
+            let extra = subject
+                .measure(&work.tool, counted)
+                .into_iter()
                 .map(|cost| cost - plain);
             // A VMM that holds an interrupt back must not look the cheaper for it.
             let per_sample = |cost: Cost| {
@@ -231,6 +233,7 @@ fn measure(name: &str, vmm: &str, results: &mut Results) {
 
 /// What is resident, but for the guest's RAM, which is shared memory.
 fn own_memory(pid: u32) -> Value {
-    let [private, mapped] = ["RssAnon", "RssFile"].map(|field| host::status(format!("/proc/{pid}"), field));
-json!({ "private": private, "mapped_files": mapped })
+    let [private, mapped] =
+        ["RssAnon", "RssFile"].map(|field| host::status(format!("/proc/{pid}"), field));
+    json!({ "private": private, "mapped_files": mapped })
 }

@@ -10,7 +10,8 @@ pub(crate) fn gdb_watches(guest: &mut Guest) {
         "gdb -q -nx -batch -iex 'set auto-solib-add off' {commands} $WORKLOADS/signals"
     ));
     for words in [
-        "Breakpoint 2, note", "Hardware watchpoint 3",
+        "Breakpoint 2, note",
+        "Hardware watchpoint 3",
         "Old value = 1\nNew value = 2",
     ] {
         assert!(said.contains(words), "{said}");

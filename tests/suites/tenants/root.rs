@@ -15,8 +15,8 @@ impl Root {
             r#"set -e; cd {}; PATH=$PATH:/sbin:/usr/sbin
             mkdir -p tree/bin tree/sbin tree/tmp tree/proc tree/lib
             cp /bin/busybox $WORKLOADS/span tree/bin
-            for name in sh cat stty; do ln -s busybox tree/bin/$name; done
-            printf '#!/bin/sh\nmount -t proc proc /proc; echo; echo booted; exec sh' > tree/sbin/init
+            ln -s busybox tree/bin/sh
+            printf '#!/bin/sh\n/bin/busybox mount -t proc proc /proc; echo; echo booted; exec sh' > tree/sbin/init
             chmod +x tree/sbin/init
             mkfs.ext4 -q -d tree root.img 16M"#,
             folder.path().display()

@@ -32,7 +32,11 @@ fn assert_overflows_once(vm: &mut Vm, vpmu: &str) {
     vm.write("x");
     // The handler has seven instructions, and a WRMSR that KVM carries out.
     let count = 19_002 + 7 + u32::from(vpmu.contains("exact"));
-    let records = if vpmu.contains("intel") { "records 5\n" } else { "" };
+    let records = if vpmu.contains("intel") {
+        "records 5\n"
+    } else {
+        ""
+    };
     let expected = format!("changed 0\ninterrupts 1\nstatus 1\ncount {count}\n{records}");
     assert_eq!(vm.read_to("waiting").0, expected, "{}", vm.stderr());
 }
@@ -142,7 +146,7 @@ pub(crate) fn a_restore_takes_a_fresh_lease() {
     vm = migrate(&mut vm, folder.path(), &broker.option());
     assert_overflows_once(&mut vm, "amd");
     assert_eq!(
-        ["leases", "counters"].map(|figure| broker.usage("acme", figure)),
+        ["vms", "counters"].map(|figure| broker.usage("acme", figure)),
         [1.0, 4.0]
     );
 

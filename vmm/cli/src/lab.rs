@@ -75,8 +75,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         Flavour::Plain
     });
     let config = Config {
-        cpus: args.cpus.unwrap_or(if args.steady { 1 } else { defaults.cpus }),
-is_steady: args.steady,
+        cpus: args
+            .cpus
+            .unwrap_or(if args.steady { 1 } else { defaults.cpus }),
+        is_steady: args.steady,
         memory: args.memory.unwrap_or(defaults.memory),
         kernel: args.kernel,
         host_kmod: args.host_kmod,

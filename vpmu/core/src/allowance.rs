@@ -43,6 +43,7 @@ impl Default for Allowance {
 
 impl Allowance {
     /// Whether this event may be counted.
+    #[inline]
     pub fn allows(&self, kind: EventKind) -> bool {
         (self.events.as_ref()).is_none_or(|events| events.contains(&kind))
     }
@@ -79,6 +80,7 @@ impl Gate {
     }
 
     /// Whether a counter may run on this event, beside so many `others`.
+    #[inline]
     pub(crate) fn admits(&mut self, event: Event, others: u8, losses: &mut Losses) -> bool {
         let kind = match () {
             _ if !self.allowance.allows(event.kind) => LossKind::Denied,

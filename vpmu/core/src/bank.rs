@@ -143,6 +143,9 @@ impl Bank {
 
     /// Brings the running counters up to date.
     pub(crate) fn advance(&mut self, mux: &mut Multiplexer) {
+        if self.running == 0 {
+            return;
+        }
         mux.read_active();
         for counter in &mut self.counters {
             if let Some(program) = counter.program {
@@ -180,26 +183,26 @@ impl Bank {
 
     /// Counts instructions that the hardware did not see.
     pub(crate) fn retire(&mut self, mux: &Multiplexer, ring: Rings, retired: Retired) {
-        // Without a meter the count is missing, and a few stray credits would hide that.
-        let counts = |event: &Event| event.rings.contains(ring) && mux.is_metered(*event);
+        if self.running == 0 {
+            return;
+        }
         for counter in &mut self.counters {
-            let event = counter.program.map(|program| program.event).filter(counts);
-            if let Some(events) = event.and_then(|event| event.within(retired)) {
+            // Without a meter the count is missing, and a few stray credits would hide that.
+            if let Some(Program { event, .. }) = counter.program
+                && let Some(events) = event.within(retired)
+                && event.rings.contains(ring)
+                && mux.is_metered(event)
+            {
                 counter.add(events, &mut self.overflows);
             }
         }
     }
 
-    /// How many more of this event will make a counter interrupt.
-    pub(crate) fn distance_to_interrupt(&self, event: Event) -> Option<u64> {
-        let interrupting = Some(Program {
-            event,
-            interrupts: true,
-        });
-        self.counters
-            .iter()
-            .filter(|counter| counter.program == interrupting)
-            .map(|counter| COUNTER_MASK - counter.value + 1)
-            .min()
+    /// For each counter that interrupts: its event, and how many more of that it takes.
+    pub(crate) fn distances(&self) -> impl Iterator<Item = (Event, u64)> {
+        self.counters.iter().filter_map(|counter| {
+            let program = counter.program.filter(|program| program.interrupts)?;
+            Some((program.event, COUNTER_MASK - counter.value + 1))
+        })
     }
 }

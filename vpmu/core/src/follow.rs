@@ -1,6 +1,6 @@
 //! What a PMU needs of an instruction follower, and what it is told by one.
 
-use crate::event::Rings;
+use crate::event::{Event, Rings};
 
 /// A transfer of control, by linear addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +35,15 @@ pub struct Headroom {
     pub instructions: u64,
     /// Branches that are taken.
     pub records: u64,
+}
+
+/// The least of the distances that a follower of `ring` counts down.
+pub(crate) fn nearest(distances: impl Iterator<Item = (Event, u64)>, ring: Rings) -> u64 {
+    let credited = distances.filter(|(event, _)| event.is_credited_in(ring));
+    credited
+        .map(|(_, distance)| distance)
+        .min()
+        .unwrap_or(u64::MAX)
 }
 
 /// A vCPU's memory, by linear address. An access fails if a page is absent or is not RAM.

@@ -53,6 +53,7 @@ impl Losses {
         }
     }
 
+    #[inline]
     pub(crate) fn drain(&mut self) -> impl Iterator<Item = Loss> {
         self.0.drain(..)
     }

@@ -46,6 +46,8 @@ struct Stream {
     total: u64,
     /// Its growth between the last two readings, if it had a meter all the while.
     measured: Option<u64>,
+    /// Only while alarms are being set: the distance to its next interrupt.
+    nearest: u64,
     estimator: Estimator,
 }
 
@@ -59,6 +61,7 @@ impl Stream {
     }
 
     /// Adds what the meter has counted to the total, and returns it.
+    #[inline]
     fn read(&mut self, losses: &mut Losses) -> Option<u64> {
         let Supply::Metered { meter, count, .. } = &mut self.supply else {
             return None;
@@ -88,6 +91,8 @@ pub(crate) struct Multiplexer {
     streams: Vec<Stream>,
     /// The source's run time at the last reading, kept only while a stream is waiting.
     contended_since: Option<Duration>,
+    /// How many meters we had when the source last had no more. Asking it in vain is dear.
+    full_at: Option<usize>,
     next_turn: Option<Instant>,
     next_sweep: Option<Instant>,
     pub(crate) losses: Losses,
@@ -100,6 +105,7 @@ impl Multiplexer {
             source,
             streams: Vec::with_capacity(MAX_STREAMS),
             contended_since: None,
+            full_at: None,
             next_turn: None,
             next_sweep: None,
             losses: Losses::default(),
@@ -108,6 +114,7 @@ impl Multiplexer {
     }
 
     /// Whether a counter may run on this event, beside so many `others`.
+    #[inline]
     pub(crate) fn admits(&mut self, event: Event, others: u8) -> bool {
         self.gate.admits(event, others, &mut self.losses)
     }
@@ -134,6 +141,7 @@ impl Multiplexer {
             .count()
     }
 
+    #[inline]
     fn stream(&self, event: Event) -> Option<&Stream> {
         self.streams.iter().find(|stream| stream.event == event)
     }
@@ -198,13 +206,26 @@ impl Multiplexer {
 
     /// Makes exactly these events active. Call [`Self::read_active`] first.
     pub(crate) fn activate(&mut self, events: impl Iterator<Item = Event> + Clone) {
-        for stream in &mut self.streams {
-            let wanted = events.clone().any(|event| event == stream.event);
-            if wanted && !stream.active {
+        let (mut wanted, mut has_new) = (0u64, false);
+        for event in events.clone() {
+            match self.streams.iter().position(|stream| stream.event == event) {
+                Some(index) => wanted |= 1 << index,
+                None => has_new = true,
+            }
+        }
+        let mut lacks_a_meter = has_new;
+        for (index, stream) in self.streams.iter_mut().enumerate() {
+            let is_wanted = wanted >> index & 1 != 0;
+            if is_wanted && !stream.active {
                 stream.read(&mut self.losses);
                 stream.idle_sweeps = 0;
             }
-            stream.active = wanted;
+            stream.active = is_wanted;
+            lacks_a_meter |= is_wanted && !stream.is_metered();
+        }
+        if !lacks_a_meter {
+            self.contended_since = None;
+            return;
         }
         for event in events {
             if self.stream(event).is_none() {
@@ -227,6 +248,7 @@ impl Multiplexer {
             idle_sweeps: 0,
             total: 0,
             measured: None,
+            nearest: NO_ALARM,
             estimator: Estimator::default(),
         });
     }
@@ -268,11 +290,16 @@ impl Multiplexer {
     /// Opens a meter, evicting idle streams until there is room.
     fn ask(&mut self, event: Event) -> Supply {
         let (supply, loss) = loop {
-            let meter = match self.meters() < self.gate.allowance.meters.into() {
+            let (held, idle) = (self.meters(), self.idle_holder());
+            let is_full = idle.is_some() && self.full_at.is_some_and(|full| held >= full);
+            let meter = match held < self.gate.allowance.meters.into() && !is_full {
                 true => self.source.open(event),
                 false => Err(Refusal::Busy),
             };
-            match (meter, self.idle_holder()) {
+            if matches!(meter, Err(Refusal::Busy)) {
+                self.full_at = Some(held);
+            }
+            match (meter, idle) {
                 (Ok(meter), _) => {
                     return Supply::Metered {
                         meter,
@@ -294,22 +321,26 @@ impl Multiplexer {
         supply
     }
 
-    /// Sets each meter's alarm. `distance` gives an event's nearest overflow.
+    /// Sets each meter's alarm, given how far each counter of its event is from interrupting.
     ///
     /// An alarm that is too early stays: it costs one needless exit at most, where
     /// moving it would cost a system call at every context switch in the guest.
-    pub(crate) fn set_alarms(&mut self, distance: impl Fn(Event) -> Option<u64>) {
+    pub(crate) fn set_alarms(&mut self, distances: impl Iterator<Item = (Event, u64)>) {
+        // No alarm is further away, so a counter that only counts has no say.
+        for (event, distance) in distances.filter(|&(_, distance)| distance < NO_ALARM) {
+            if let Some(stream) = self.streams.iter_mut().find(|stream| stream.event == event) {
+                stream.nearest = stream.nearest.min(distance);
+            }
+        }
         for stream in &mut self.streams {
-            let Supply::Metered {
+            let distance = std::mem::replace(&mut stream.nearest, NO_ALARM);
+            if let Supply::Metered {
                 meter,
                 count,
                 alarm,
             } = &mut stream.supply
-            else {
-                continue;
-            };
-            let distance = distance(stream.event).map_or(NO_ALARM, |to| to.min(NO_ALARM));
-            if *alarm <= *count || *count + distance < *alarm {
+                && (*alarm <= *count || *count + distance < *alarm)
+            {
                 *alarm = *count + distance;
                 meter.set_alarm(distance);
             }
@@ -317,6 +348,7 @@ impl Multiplexer {
     }
 
     /// When [`Self::tick`] next has work to do.
+    #[inline]
     pub(crate) fn next_tick(&mut self, now: Instant) -> Option<Instant> {
         if self.streams.is_empty() {
             self.next_sweep = None;
@@ -343,6 +375,7 @@ impl Multiplexer {
     }
 
     fn sweep(&mut self) {
+        self.full_at = None;
         self.streams.retain_mut(|stream| {
             stream.idle_sweeps += u8::from(!stream.active);
             if matches!(stream.supply, Supply::Starved) {

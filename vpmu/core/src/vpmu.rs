@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::allowance::{Allowance, Consumption};
 use crate::bank::{Bank, Overflows};
 use crate::event::Rings;
-use crate::follow::{Branch, Followed, Headroom, LinearMemory, Retired};
+use crate::follow::{self, Branch, Followed, Headroom, LinearMemory, Retired};
 use crate::interrupt::{InterruptSink, Pacer, Verdict};
 use crate::layout::{BranchTrace, Layout};
 use crate::loss::{Loss, LossKind};
@@ -37,6 +37,9 @@ pub struct Vpmu {
     /// Whether a write since the last entry left the PMU running, as a handler's last one does.
     restarted: bool,
     is_tracing: bool,
+    /// While nothing runs or is owed, and the guest only reads: what the last entry returned.
+    /// AMD's driver reads the status once for each counter whenever it has stopped them.
+    at_rest_until: Option<Instant>,
 }
 
 impl Vpmu {
@@ -51,6 +54,7 @@ impl Vpmu {
             pacer: Pacer::default(),
             restarted: false,
             is_tracing: false,
+            at_rest_until: None,
         }
     }
 
@@ -96,12 +100,14 @@ impl Vpmu {
 
     /// Counts an instruction that the VMM carried out, and the hardware so never saw.
     /// Call it after the instruction's effect: a WRMSR that starts a counter counts itself.
+    #[inline]
     pub fn retire(&mut self, ring: Rings) {
         self.bank.retire(&self.mux, ring, Retired::ONE);
     }
 
     /// Looks for overflows and losses. Call it when an alarm has brought the vCPU out.
     pub fn poll(&mut self) {
+        self.at_rest_until = None;
         self.bank.advance(&mut self.mux);
         self.mux.read_idle();
     }
@@ -113,6 +119,9 @@ impl Vpmu {
         now: Instant,
         sink: &mut S,
     ) -> Result<Option<Instant>, S::Error> {
+        if self.at_rest_until.is_some_and(|until| now < until) {
+            return Ok(self.at_rest_until);
+        }
         if self.mux.next_tick(now).is_some_and(|due| due <= now) {
             self.poll();
             self.mux.tick(now);
@@ -126,13 +135,16 @@ impl Vpmu {
         }
         let retry = self.interrupt(now, sink)?;
         self.bank.hold_the_rest();
-        self.mux
-            .set_alarms(|event| self.bank.distance_to_interrupt(event));
+        self.mux.set_alarms(self.bank.distances());
         self.mux.gate.charge(self.bank.running.into(), now);
-        Ok(retry.into_iter().chain(self.mux.next_tick(now)).min())
+        let deadline = retry.into_iter().chain(self.mux.next_tick(now)).min();
+        let is_at_rest = self.bank.running == 0 && !self.is_tracing && !self.bank.wants_interrupt();
+        self.at_rest_until = deadline.filter(|_| is_at_rest);
+        Ok(deadline)
     }
 
     /// The losses since the last call.
+    #[inline]
     pub fn take_losses(&mut self) -> impl Iterator<Item = Loss> {
         self.mux.losses.drain()
     }
@@ -175,6 +187,7 @@ impl Vpmu {
     }
 
     fn reprogram(&mut self) {
+        self.at_rest_until = None;
         self.bank
             .program(&mut self.mux, |id| self.model.program(id));
         self.is_tracing = !self.store.rings().is_empty() && self.mux.admits_trace();
@@ -223,19 +236,13 @@ impl Followed for Vpmu {
     }
 
     fn headroom(&self, ring: Rings, memory: &dyn LinearMemory) -> Headroom {
-        let events = self
-            .bank
-            .events()
-            .filter(|event| event.is_credited_in(ring));
-        let instructions = events
-            .filter_map(|event| self.bank.distance_to_interrupt(event))
-            .min();
+        let instructions = follow::nearest(self.bank.distances(), ring);
         let is_traced = self.traced_rings().contains(ring);
         let records = is_traced
             .then(|| self.store.distance_to_interrupt(memory))
             .flatten();
         Headroom {
-            instructions: instructions.unwrap_or(u64::MAX),
+            instructions,
             records: records.unwrap_or(u64::MAX),
         }
     }

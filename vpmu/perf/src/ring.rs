@@ -44,12 +44,14 @@ impl Ring {
     }
 
     /// The count when the event last left its counter.
+    #[inline]
     pub fn last_count(&self) -> u64 {
         field!(self, offset) as u64
     }
 
     /// Reads the counter without a system call, if the event is on one and RDPMC is allowed.
     /// The event must be the calling thread's own.
+    #[inline]
     pub fn live_count(&self) -> Option<u64> {
         loop {
             let sequence = field!(self, lock);
@@ -64,6 +66,12 @@ impl Ring {
                 return Some(count);
             }
         }
+    }
+
+    /// Whether it has no record.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        field!(self, data_head) == field!(self, data_tail)
     }
 
     /// Empties the ring, calling `visit` with each record's header and body.
@@ -112,6 +120,7 @@ impl Drop for Ring {
     }
 }
 
+#[inline]
 fn rdpmc(index: u32) -> u64 {
     let (low, high): (u32, u32);
     // SAFETY: RDPMC touches no memory, and the kernel has just offered us this index.

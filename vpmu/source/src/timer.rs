@@ -50,6 +50,7 @@ impl WakeTimer {
 
     /// Makes sure of a signal by `deadline`. An earlier one that is still to come will do,
     /// so call this again after each signal.
+    #[inline]
     pub fn wake_by(&mut self, deadline: Instant, now: Instant) -> io::Result<()> {
         if self
             .armed_for

@@ -40,6 +40,10 @@ pub(crate) fn hide_conflicting_features(cpuid: &mut Cpuid) {
     }
 }
 
+pub(crate) fn is_hooked(address: LinearAddress, space: &AddressSpace) -> bool {
+    space.read(address) == Some([OUT, HOOK_PORT])
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Site {
     /// The handler of this vector.

@@ -87,6 +87,7 @@ pub(crate) struct VcpuPmu<'a> {
     /// Interrupts that have been raised, and not yet told to the follower.
     raised: u64,
     was_credited: bool,
+    entered_at: Instant,
 }
 
 impl<'a> VcpuPmu<'a> {
@@ -128,6 +129,7 @@ impl<'a> VcpuPmu<'a> {
             timed: false,
             raised: 0,
             was_credited: false,
+            entered_at: Instant::now(),
             lease: (board.tenancy.as_ref()).map(|tenancy| VcpuLease::new(tenancy, id)),
             borrowed,
             module: module.map(|module| (module, 0)),
@@ -170,6 +172,7 @@ impl<'a> VcpuPmu<'a> {
     /// Returns the machine's exit, if a loss ends it.
     pub(crate) fn before_entry(&mut self, vcpu: &VcpuFd) -> Result<Option<Exit>> {
         let now = Instant::now();
+        self.entered_at = now;
         self.hear_lease(now);
         let (vm, mut raised) = (&*self.board.vm, 0);
         let delivered = &mut raised;
@@ -304,7 +307,9 @@ impl<'a> VcpuPmu<'a> {
             Cause::PmuRegister | Cause::Debug(_) | Cause::Other => {}
         }
         match &mut self.pmu {
-            Pmu::Registers(_, trap) => trap.maintain(vcpu, cause == Cause::PmuRegister),
+            Pmu::Registers(_, trap) => {
+                trap.maintain(vcpu, cause == Cause::PmuRegister, self.entered_at)
+            }
             Pmu::Paravirt(_) => Ok(()),
         }
     }

@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 
 use kvm_ioctls::VcpuFd;
 use vpmu_core::{Rings, Vpmu};
+use vpmu_guest::LinearAddress;
 
 use super::lenient;
 use crate::board::Board;
 use crate::error::Result;
-use crate::patch::{OUT_SIZE, Site};
+use crate::patch::{self, OUT_SIZE, Site};
 use crate::vcpu::cpu::{Cpu, Frame, GENERAL_PROTECTION};
 use crate::vcpu::{MSR_CSTAR, MSR_STAR, get_msr, raise_exception, set_msr};
 
@@ -46,7 +47,8 @@ pub(super) struct Trap<'a> {
     /// Linux leaves CSTAR unset on what it takes for Intel. An AMD CPU would then let any
     /// 32-bit program SYSCALL into ring 0 at address 0.
     guards_cstar: bool,
-    checked_at: Option<Instant>,
+    next_check: Option<Instant>,
+    handler: Option<LinearAddress>,
     /// What we last made CSTAR. Any other value is the guest's own, and stays.
     pub(super) cstar: u64,
 }
@@ -55,14 +57,15 @@ impl<'a> Trap<'a> {
     pub(super) fn new(board: &'a Board, is_intel_on_amd: bool) -> Self {
         Self {
             guards_cstar: board.is_linux && is_intel_on_amd,
-            checked_at: None,
+            next_check: None,
+            handler: None,
             cstar: 0,
             board,
         }
     }
 
     pub(super) fn restore(&mut self, cstar: u64) {
-        (self.checked_at, self.cstar) = (None, cstar);
+        (self.next_check, self.handler, self.cstar) = (None, None, cstar);
     }
 
     /// Whether a read of this MSR is a rewritten RDPMC.
@@ -76,21 +79,32 @@ impl<'a> Trap<'a> {
     ///
     /// Linux is not patched before it touches its PMU, since until then it patches its own
     /// handlers. Other guests change their IDT at will, and get a look at every exit.
-    pub(super) fn maintain(&mut self, vcpu: &VcpuFd, touched_pmu: bool) -> Result<()> {
+    pub(super) fn maintain(
+        &mut self,
+        vcpu: &VcpuFd,
+        touched_pmu: bool,
+        now: Instant,
+    ) -> Result<()> {
         // The later vCPUs need not ever touch their PMU, but each exits once as it starts.
-        if self.cstar == 0 {
+        if self.guards_cstar && self.cstar == 0 {
             self.guard_cstar(vcpu)?;
         }
-        let is_stale = || {
-            self.checked_at
-                .is_none_or(|at| at.elapsed() > LINUX_RECHECK)
-        };
-        if self.board.is_linux && !(touched_pmu && is_stale()) {
+        if self.board.is_linux && !(touched_pmu && self.next_check.is_none_or(|due| now > due)) {
             return Ok(());
         }
+        self.next_check = Some(now + LINUX_RECHECK);
+        self.check(vcpu)
+    }
+
+    /// While the hook is where this vCPU last saw it, that takes no lock.
+    fn check(&mut self, vcpu: &VcpuFd) -> Result<()> {
         let cpu = Cpu::read(vcpu, &self.board.memory)?;
-        self.checked_at = Some(Instant::now());
         if let Some(handler) = cpu.handler(GENERAL_PROTECTION) {
+            if self.handler.replace(handler) == Some(handler)
+                && patch::is_hooked(handler, &cpu.space)
+            {
+                return Ok(());
+            }
             let site = Site::Rdpmc(self.guards_cstar.then_some(SYSCALL_PORT));
             let is_new = (self.board.hooks.for_rdpmc()).is_none_or(|hook| hook.address != handler);
             self.board.hooks.install(handler, site, &cpu.space);

@@ -44,6 +44,7 @@ impl EventSelect {
         self.0 & Self::ENABLE != 0
     }
 
+    #[inline]
     pub(super) fn kind(self, vendor: Vendor, known: &[(Architectural, u64)]) -> EventKind {
         let config = self.0 & (Self::CONFIG | Self::EVENT_HIGH);
         match known.iter().find(|&&(_, encoding)| encoding == config) {
@@ -53,6 +54,7 @@ impl EventSelect {
     }
 
     /// `known` gives the vendor's encodings of architectural events.
+    #[inline]
     pub(super) fn program(self, vendor: Vendor, known: &[(Architectural, u64)]) -> Option<Program> {
         let has = |bit| self.0 & bit != 0;
         let mut rings = Rings::empty();

@@ -26,6 +26,9 @@ pub(super) struct Counters {
     len: usize,
     /// How many have an event.
     pub(super) admitted: u8,
+    /// The running counters whose events have no meter, and those that have and whose peers have too.
+    unmetered: u32,
+    metered: u32,
     advanced_at: Option<Instant>,
     /// From an interrupt until the guest has handled it, so that a handler cannot cause the next.
     pub(super) are_paused: bool,
@@ -38,6 +41,8 @@ impl Counters {
             readings: Default::default(),
             len: len.clamp(1, MAX_COUNTERS).into(),
             admitted: 0,
+            unmetered: 0,
+            metered: 0,
             advanced_at: None,
             are_paused: false,
         }
@@ -75,24 +80,35 @@ impl Counters {
     }
 
     pub(super) fn events(&self) -> impl Iterator<Item = Event> + Clone {
-        self.programs
+        self.programs[..self.len]
             .iter()
             .filter_map(|program| program.as_ref()?.event)
     }
 
-    fn running(&self) -> impl Iterator<Item = (usize, Program)> {
-        (0..self.len).filter_map(|index| Some((index, self.programs[index]?)))
+    fn running(&self) -> impl Iterator<Item = (usize, &Program)> {
+        let programs = self.programs[..self.len].iter().enumerate();
+        programs.filter_map(|(index, program)| Some((index, program.as_ref()?)))
     }
 
-    /// The counters for whose event, and whose running peers' events, `test` holds.
-    fn with_peers(&self, test: impl Fn(Event) -> bool) -> u32 {
+    /// The running counters that neither are among the `failing`, nor have a peer there.
+    fn without(&self, failing: u32) -> u32 {
+        let passing = self
+            .running()
+            .filter(|(index, program)| (program.peers | 1 << index) & failing == 0);
+        passing.fold(0, |mask, (index, _)| mask | 1 << index)
+    }
+
+    /// Call whenever a counter, or which events have meters, may have changed.
+    pub(super) fn review(&mut self, mux: &Multiplexer) {
         let failing = self
             .running()
-            .filter(|(_, program)| !program.event.is_some_and(&test));
-        let failing = failing.fold(0, |mask, (index, _)| mask | 1 << index);
-        let passing =
-            (self.running()).filter(|(index, program)| (program.peers | 1 << index) & failing == 0);
-        passing.fold(0, |mask, (index, _)| mask | 1 << index)
+            .filter(|(_, program)| !program.event.is_some_and(|event| mux.is_metered(event)));
+        self.unmetered = failing.fold(0, |mask, (index, _)| mask | 1 << index);
+        self.metered = self.without(self.unmetered);
+    }
+
+    pub(super) fn are_all_metered(&self) -> bool {
+        self.unmetered == 0
     }
 
     /// Brings the running counters up to date.
@@ -100,55 +116,70 @@ impl Counters {
         mux.read_active();
         let since = self.advanced_at.replace(now).unwrap_or(now);
         let elapsed = now.saturating_duration_since(since).as_nanos() as u64;
-        let measured = self.with_peers(|event| mux.measured(event).is_some());
-        for (index, reading) in self.readings.iter_mut().enumerate() {
-            let Some(program) = self.programs[index] else {
-                continue;
-            };
-            match program.event.filter(|_| measured >> index & 1 != 0) {
-                Some(event) => {
-                    let growth = mux.measured(event).filter(|_| !self.are_paused);
-                    reading.count = reading.count.wrapping_add(growth.unwrap_or(0));
-                    reading.counted_ns = reading.counted_ns.wrapping_add(elapsed);
-                }
-                None => reading.missed_ns = reading.missed_ns.wrapping_add(elapsed),
+        let (mut growths, mut failing) = ([0; MAX_COUNTERS as usize], 0);
+        for (index, program) in self.running() {
+            match program.event.and_then(|event| mux.measured(event)) {
+                Some(growth) => growths[index] = growth,
+                None => failing |= 1 << index,
+            }
+        }
+        let measured = if failing | self.unmetered == 0 {
+            self.metered
+        } else {
+            self.review(mux);
+            self.without(failing)
+        };
+        for (index, reading) in self.readings[..self.len].iter_mut().enumerate() {
+            if measured >> index & 1 != 0 {
+                let growth = if self.are_paused { 0 } else { growths[index] };
+                reading.count = reading.count.wrapping_add(growth);
+                reading.counted_ns = reading.counted_ns.wrapping_add(elapsed);
+            } else if self.programs[index].is_some() {
+                reading.missed_ns = reading.missed_ns.wrapping_add(elapsed);
             }
         }
     }
 
     /// The counters that are counting just now.
-    pub(super) fn counting(&self, mux: &Multiplexer) -> u32 {
-        match self.are_paused {
-            true => 0,
-            false => self.with_peers(|event| mux.is_metered(event)),
-        }
+    fn counting(&self) -> u32 {
+        if self.are_paused { 0 } else { self.metered }
     }
 
     /// Counts instructions that the hardware did not see.
-    pub(super) fn retire(&mut self, mux: &Multiplexer, ring: Rings, retired: Retired) {
-        let counting = self.counting(mux);
-        for (index, reading) in self.readings.iter_mut().enumerate() {
-            let event = self.programs[index].and_then(|program| program.event);
-            let event =
-                event.filter(|event| event.rings.contains(ring) && counting >> index & 1 != 0);
-            let events = event.and_then(|event| event.within(retired));
-            reading.count = reading.count.wrapping_add(events.unwrap_or(0));
+    pub(super) fn retire(&mut self, ring: Rings, retired: Retired) {
+        let counting = self.counting();
+        for (index, reading) in self.readings[..self.len].iter_mut().enumerate() {
+            if counting >> index & 1 != 0
+                && let Some(Program {
+                    event: Some(event), ..
+                }) = &self.programs[index]
+                && event.rings.contains(ring)
+            {
+                reading.count = reading
+                    .count
+                    .wrapping_add(event.within(retired).unwrap_or(0));
+            }
         }
     }
 
     pub(super) fn wants_interrupt(&self) -> bool {
-        let is_due = |(index, program): (usize, Program)| {
+        let is_due = |(index, program): (usize, &Program)| {
             (1..=self.readings[index].count).contains(&program.period)
         };
         !self.are_paused && self.running().any(is_due)
     }
 
-    /// How many more of this event will make one of the `counting` counters interrupt.
-    pub(super) fn distance_to_interrupt(&self, counting: u32, event: Event) -> Option<u64> {
-        self.running()
-            .filter(|(index, program)| counting >> index & 1 != 0 && program.event == Some(event))
-            .map(|(index, program)| program.period.saturating_sub(self.readings[index].count))
-            .filter(|&distance| distance > 0)
-            .min()
+    /// For each counter that is counting towards an interrupt: its event, and how many more it takes.
+    pub(super) fn distances(&self) -> impl Iterator<Item = (Event, u64)> {
+        let counting = self
+            .running()
+            .filter(|(index, _)| self.counting() >> index & 1 != 0);
+        counting.filter_map(|(index, program)| {
+            let distance = program.period.saturating_sub(self.readings[index].count);
+            program
+                .event
+                .filter(|_| distance > 0)
+                .map(|event| (event, distance))
+        })
     }
 }

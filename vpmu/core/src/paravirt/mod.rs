@@ -14,7 +14,7 @@ use zerocopy::IntoBytes;
 
 use crate::allowance::{Allowance, Consumption};
 use crate::event::{Event, Rings, Vendor};
-use crate::follow::{Branch, Followed, Headroom, LinearMemory, Retired};
+use crate::follow::{self, Branch, Followed, Headroom, LinearMemory, Retired};
 use crate::interrupt::{InterruptSink, Pacer, Verdict};
 use crate::loss::{Loss, LossKind};
 use crate::model::Fault;
@@ -92,6 +92,7 @@ impl<R: GuestRam> Paravirt<R> {
     fn reprogram(&mut self) {
         self.counters.ration(&mut self.mux);
         self.mux.activate(self.counters.events());
+        self.counters.review(&self.mux);
         if self
             .trace
             .as_ref()
@@ -109,10 +110,9 @@ impl<R: GuestRam> Paravirt<R> {
             resumes,
         } = Doorbell::decode(value)?;
         // An empty batch must name a real page too.
-        self.ram.read(page, &mut [0])?;
-        let commands = &mut self.commands[..length];
-        self.ram.read(page + abi::COMMANDS, commands)?;
-        let batch = Batch::new(commands)?;
+        self.ram
+            .read(page + abi::COMMANDS, &mut self.commands[..length.max(1)])?;
+        let batch = Batch::new(&mut self.commands[..length])?;
 
         self.counters.advance(&mut self.mux, now);
         batch.answer(|command| {
@@ -124,14 +124,18 @@ impl<R: GuestRam> Paravirt<R> {
                 &mut self.mux,
             )
         });
-        self.reprogram();
+        if length > 0 {
+            self.reprogram();
+            self.ram
+                .write(page + abi::COMMANDS, &self.commands[..length])?;
+        } else if !self.counters.are_all_metered() {
+            self.reprogram();
+        }
         if resumes {
             self.counters.are_paused = false;
             self.pacer.serviced(now);
         }
         self.page = page;
-        self.ram
-            .write(page + abi::COMMANDS, &self.commands[..length])?;
         self.publish()
     }
 
@@ -142,7 +146,7 @@ impl<R: GuestRam> Paravirt<R> {
 
     /// Counts an instruction that the VMM carried out, after its effect.
     pub fn retire(&mut self, ring: Rings) {
-        self.counters.retire(&self.mux, ring, Retired::ONE);
+        self.counters.retire(ring, Retired::ONE);
     }
 
     /// Looks for overflows and losses. Call it when an alarm has brought the vCPU out.
@@ -161,6 +165,7 @@ impl<R: GuestRam> Paravirt<R> {
         if self.mux.next_tick(now).is_some_and(|due| due <= now) {
             self.poll(now);
             self.mux.tick(now);
+            self.counters.review(&self.mux);
         }
         let is_full = self.trace.as_ref().is_some_and(|trace| trace.is_full);
         let verdict = match is_full && !self.counters.are_paused {
@@ -190,8 +195,7 @@ impl<R: GuestRam> Paravirt<R> {
                 None
             }
         };
-        let counting = self.counters.counting(&self.mux);
-        (self.mux).set_alarms(|event| self.counters.distance_to_interrupt(counting, event));
+        self.mux.set_alarms(self.counters.distances());
         self.mux.gate.charge(self.counters.admitted.into(), now);
         Ok(retry.into_iter().chain(self.mux.next_tick(now)).min())
     }
@@ -229,23 +233,16 @@ impl<R: GuestRam> Followed for Paravirt<R> {
     }
 
     fn headroom(&self, ring: Rings, _: &dyn LinearMemory) -> Headroom {
-        let counting = self.counters.counting(&self.mux);
-        let events = self
-            .counters
-            .events()
-            .filter(|event| event.is_credited_in(ring));
-        let instructions = events
-            .filter_map(|event| self.counters.distance_to_interrupt(counting, event))
-            .min();
+        let instructions = follow::nearest(self.counters.distances(), ring);
         let records = self.trace.as_ref().and_then(Trace::distance_to_interrupt);
         Headroom {
-            instructions: instructions.unwrap_or(u64::MAX),
+            instructions,
             records: records.unwrap_or(u64::MAX),
         }
     }
 
     fn credit(&mut self, ring: Rings, retired: Retired) {
-        self.counters.retire(&self.mux, ring, retired);
+        self.counters.retire(ring, retired);
         self.mux.note_followed(ring);
     }
 

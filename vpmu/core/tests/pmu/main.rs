@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod allocation;
 mod allowance;
 mod interrupts;
 mod paravirt;

@@ -12,10 +12,12 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
-use vpmu_core::{Event, EventKind, Meter, NO_ALARM, Reading, Refusal, Source};
+use vpmu_core::{Event, EventKind, Meter, Refusal, Source};
+use vpmu_perf::Scope;
 
+use super::meter::PerfMeter;
 use super::pinned::PerfEvent;
-use super::{HardwareMeter, HostPmu, host};
+use super::{HostPmu, host};
 use crate::timer::thread_time;
 
 /// Each is a descriptor. A guest that wants yet more events is told that they cannot be counted.
@@ -23,7 +25,11 @@ const MOST_EVENTS: usize = 256;
 
 /// Opens a stopped event on another process's vCPU thread, for its [`Borrowed`] source.
 pub fn lend(thread: Pid, event: Event) -> io::Result<OwnedFd> {
-    PerfEvent::open_stopped(host::encoding(event.kind), event.rings, thread)
+    PerfEvent::open_stopped(
+        host::encoding(event.kind),
+        event.rings,
+        Scope::Thread(thread),
+    )
 }
 
 /// Where an event that was ordered is to be left. Dropping it means that it cannot be had just now.
@@ -157,66 +163,17 @@ impl Borrowed {
 impl Source for Borrowed {
     fn open(&mut self, event: Event) -> Result<Box<dyn Meter>, Refusal> {
         self.pmu.encode(event.kind).ok_or(Refusal::Unsupported)?;
-        let mut loan = Loan {
-            meter: Some(HardwareMeter::new(self.take(event)?)),
-            stock: self.stock.clone(),
-            origin: 0,
-            event,
+        let stock = self.stock.clone();
+        let put_away = move |mut perf: PerfEvent| {
+            perf.unmap();
+            if let Some(item) = stock.borrow_mut().item(event) {
+                *item = Item::Stopped(perf);
+            }
         };
-        let meter = loan.meter();
-        let is_started = meter.perf.set_period(NO_ALARM).is_ok()
-            && meter.perf.set_enabled(true).is_ok()
-            && meter.perf.is_on_a_counter()
-            && meter.perf.watch(self.signal).is_ok();
-        if !is_started {
-            return Err(Refusal::Busy);
-        }
-        // It may have counted before, and the meter must know where it stands.
-        meter.count = meter.perf.count().ok_or(Refusal::Busy)?;
-        loan.origin = loan.meter().count;
-        Ok(Box::new(loan))
+        PerfMeter::start(self.take(event)?, self.signal, put_away)
     }
 
     fn run_time(&mut self) -> Duration {
         thread_time()
-    }
-}
-
-struct Loan {
-    /// `None` only while it is dropped.
-    meter: Option<HardwareMeter>,
-    stock: Rc<RefCell<Stock>>,
-    event: Event,
-    origin: u64,
-}
-
-impl Loan {
-    fn meter(&mut self) -> &mut HardwareMeter {
-        self.meter.as_mut().expect("it is there until the drop")
-    }
-}
-
-impl Meter for Loan {
-    fn read(&mut self) -> Reading {
-        let reading = self.meter().read();
-        Reading {
-            count: reading.count - self.origin,
-            ..reading
-        }
-    }
-
-    fn set_alarm(&mut self, events: u64) {
-        self.meter().set_alarm(events);
-    }
-}
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        if let (Some(mut meter), Some(item)) =
-            (self.meter.take(), self.stock.borrow_mut().item(self.event))
-        {
-            meter.perf.put_away();
-            *item = Item::Stopped(meter.perf);
-        }
     }
 }

@@ -4,7 +4,6 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use nix::sys::signal::Signal;
-use nix::unistd::Pid;
 use vpmu_core::{NO_ALARM, Rings};
 use vpmu_perf::{Event, Ring, Scope, abi};
 
@@ -54,27 +53,29 @@ impl PerfEvent {
     pub(super) fn open_stopped(
         encoding: Encoding,
         rings: Rings,
-        thread: Pid,
+        scope: Scope,
     ) -> io::Result<OwnedFd> {
         let mut attr = attributes(encoding, rings);
         attr.set_disabled(1);
-        Event::open(attr, Scope::Thread(thread)).map(Into::into)
+        Event::open(attr, scope).map(Into::into)
     }
 
     pub(super) fn set_enabled(&self, enabled: bool) -> io::Result<()> {
         self.event.set_enabled(enabled)
     }
 
-    /// Gives its counter and its locked memory back.
-    pub(super) fn put_away(&mut self) {
-        let _ = self.event.set_enabled(false);
+    /// Gives its locked memory back.
+    pub(super) fn unmap(&mut self) {
         self.ring = None;
     }
 
     /// Maps the event, and has each overflow send `signal` to the calling thread.
     pub(super) fn watch(&mut self, signal: Signal) -> io::Result<()> {
-        self.ring = Some(Ring::new(&self.event, 1)?);
-        self.event.signal(nix::unistd::gettid(), signal)
+        if self.ring.is_none() {
+            self.event.signal(nix::unistd::gettid(), signal)?;
+            self.ring = Some(Ring::new(&self.event, 1)?);
+        }
+        Ok(())
     }
 
     /// Makes the event overflow `events` from now, and as often from then on.
@@ -87,6 +88,7 @@ impl PerfEvent {
     }
 
     /// The count, right in its low [`TRUE_BITS`]; `None` once the event has lost its counter.
+    #[inline]
     pub(super) fn count(&self) -> Option<u64> {
         let live = self.ring.as_ref().and_then(Ring::live_count);
         live.or_else(|| self.event.read().map(|[count]| count))
@@ -98,9 +100,10 @@ impl PerfEvent {
     }
 
     /// Whether the kernel has throttled the event since the last call.
+    #[inline]
     pub(super) fn was_throttled(&mut self) -> bool {
         let mut throttled = false;
-        if let Some(ring) = &mut self.ring {
+        if let Some(ring) = self.ring.as_mut().filter(|ring| !ring.is_empty()) {
             ring.drain(|header, _| throttled |= header.type_ == abi::PERF_RECORD_THROTTLE);
         }
         throttled

@@ -1,0 +1,89 @@
+//! A perf event as a meter. It is only stopped afterwards, since opening another takes far longer.
+
+use nix::sys::signal::Signal;
+use vpmu_core::{Health, Meter, NO_ALARM, Reading, Refusal};
+
+use super::pinned::{PerfEvent, TRUE_BITS};
+
+/// A period of 1 on branches would turn on Intel's branch trace store.
+const SHORTEST_PERIOD: u64 = 2;
+/// Some Intel cores refuse shorter periods on some events.
+const SAFE_PERIOD: u64 = 128;
+
+pub(super) struct PerfMeter<F: FnMut(PerfEvent)> {
+    /// `None` only while it is dropped.
+    perf: Option<PerfEvent>,
+    /// The event's own count at the last reading.
+    seen: u64,
+    count: u64,
+    alarm_failed: bool,
+    put_away: F,
+}
+
+impl<F: FnMut(PerfEvent) + 'static> PerfMeter<F> {
+    /// Starts a stopped event. `put_away` gets it back, stopped, whether that works or not.
+    pub(super) fn start(
+        perf: PerfEvent,
+        signal: Signal,
+        put_away: F,
+    ) -> Result<Box<dyn Meter>, Refusal> {
+        let mut meter = Self {
+            perf: None,
+            seen: 0,
+            count: 0,
+            alarm_failed: false,
+            put_away,
+        };
+        let perf = meter.perf.insert(perf);
+        let started = perf.watch(signal).and_then(|()| perf.set_period(NO_ALARM));
+        started
+            .and_then(|()| perf.set_enabled(true))
+            .or(Err(Refusal::Busy))?;
+        // It may have counted, and been throttled, before.
+        meter.seen = perf.count().ok_or(Refusal::Busy)?;
+        perf.was_throttled();
+        Ok(Box::new(meter))
+    }
+}
+
+impl<F: FnMut(PerfEvent)> Meter for PerfMeter<F> {
+    fn read(&mut self) -> Reading {
+        let perf = self.perf.as_mut().expect("it is there until the drop");
+        let (count, health) = match perf.count() {
+            None => (perf.last_count(), Health::Stolen),
+            // A meter that cannot interrupt is no use, so have it replaced.
+            Some(count) if self.alarm_failed => (count, Health::Stolen),
+            Some(count) if perf.was_throttled() => (count, Health::Throttled),
+            Some(count) => (count, Health::Counting),
+        };
+        // The multiplexer reads a running meter many times a second, so this cannot lap.
+        let unused_bits = u64::BITS - TRUE_BITS;
+        let growth =
+            ((count.wrapping_sub(self.seen) << unused_bits) as i64 >> unused_bits).max(0) as u64;
+        self.seen = self.seen.wrapping_add(growth);
+        self.count += growth;
+        Reading {
+            count: self.count,
+            health,
+        }
+    }
+
+    fn set_alarm(&mut self, events: u64) {
+        let accepts = |shortest: u64| {
+            self.perf
+                .as_ref()
+                .is_some_and(|perf| perf.set_period(events.max(shortest)).is_ok())
+        };
+        self.alarm_failed = ![SHORTEST_PERIOD, SAFE_PERIOD].into_iter().any(accepts);
+    }
+}
+
+impl<F: FnMut(PerfEvent)> Drop for PerfMeter<F> {
+    fn drop(&mut self) {
+        if let Some(perf) = self.perf.take() {
+            // Stopping an event of our own cannot fail.
+            let _ = perf.set_enabled(false);
+            (self.put_away)(perf);
+        }
+    }
+}
