@@ -22,20 +22,18 @@ pub(crate) fn serves_a_tenant() {
     let folder = tempfile::tempdir().unwrap();
     let home = folder.path().display();
     let cache = tallyvm_images::Cache::open().unwrap();
-    let cache = cache.path().display();
-    // That user gets a cache of its own, with the kernel that the lab cannot fetch.
+    let (cache, caches) = (cache.path().display(), cache.path().parent().unwrap().display());
+    // A lab can fetch no kernel, so that user borrows our cache. None of this outlives the lab.
     host::sh(&format!(
         r#"set -e; cd {home}
         cp --sparse=always {ROOT}.img root.img; cp $TALLYVM $WORKLOADS/loop .
         debugfs -w -R 'write loop loop' root.img
-        mkdir tallyvm-cache tallyvm-cache/tallyvm; cp -r {cache}/default tallyvm-cache/tallyvm
         chown -R nobody .; chgrp {KVM_GROUP} /dev/kvm; chmod 660 /dev/kvm
-        for shelf in kernel vmlinux modules; do
-            mkdir tallyvm-cache/tallyvm/$shelf; mount --bind {cache}/$shelf tallyvm-cache/tallyvm/$shelf
-        done"#
+        mount -t tmpfs -o uid=$(id -u nobody) none {cache}/initramfs
+        cd {cache}; while [ $PWD != / ]; do chmod o+x .; cd ..; done"#
     ));
     let nobody = format!(
-        "env -u XDG_RUNTIME_DIR PATH={home}:/usr/bin XDG_CACHE_HOME={home}/tallyvm-cache \
+        "env PATH={home}:/usr/bin XDG_CACHE_HOME={caches} \
          sh -c 'chown nobody ..; exec setpriv --reuid nobody --regid nogroup --groups {KVM_GROUP} env \"$@\"' -"
     );
     let options =
@@ -75,7 +73,7 @@ pub(crate) fn serves_a_tenant() {
         ended.stderr
     );
     host::sh(&format!(
-        "umount {home}/tallyvm-cache/tallyvm/[kmv]*; chmod 666 /dev/kvm"
+        "umount {cache}/initramfs; chmod 666 /dev/kvm"
     ));
     assert!(!host::sh(&format!("dumpe2fs -h {home}/root.img")).contains("needs_recovery"));
 }

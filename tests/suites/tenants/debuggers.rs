@@ -10,7 +10,7 @@ pub(crate) fn gdb_watches(guest: &mut Guest) {
         "gdb -q -nx -batch -iex 'set auto-solib-add off' {commands} $WORKLOADS/signals"
     ));
     for words in [
-        "Breakpoint 2, note",
+        ", note (signal=",
         "Hardware watchpoint 3",
         "Old value = 1\nNew value = 2",
     ] {

@@ -11,7 +11,6 @@ use crate::error::{Context, Result};
 const FEATURES: u32 = 1;
 const INTEL_CACHES: u32 = 4;
 const TOPOLOGY: u32 = 0xb;
-const SAVE_AREA: u32 = 0xd;
 const TOPOLOGY_V2: u32 = 0x1f;
 const EXTENDED_FEATURES: u32 = 0x8000_0001;
 const AMD_SIZES: u32 = 0x8000_0008;
@@ -20,7 +19,6 @@ const AMD_TOPOLOGY: u32 = 0x8000_001e;
 
 const ECX_VMX: u32 = 1 << 5;
 const ECX_TSC_DEADLINE: u32 = 1 << 24;
-const ECX_XSAVE: u32 = 1 << 26;
 const ECX_HYPERVISOR: u32 = 1 << 31;
 const EDX_MANY_CPUS: u32 = 1 << 28;
 const EXTENDED_ECX_SVM: u32 = 1 << 2;
@@ -46,10 +44,6 @@ pub(crate) fn supported(kvm: &Kvm, is_native: bool) -> Result<Cpuid> {
     cpuid.leaf(FEATURES).ecx |= ECX_HYPERVISOR;
     if kvm.check_extension(Cap::TscDeadlineTimer) {
         cpuid.leaf(FEATURES).ecx |= ECX_TSC_DEADLINE;
-    }
-    // KVM gives a size for the save area even then, and rr believes it.
-    if cpuid.leaf(FEATURES).ecx & ECX_XSAVE == 0 {
-        cpuid.0.retain(|leaf| leaf.function != SAVE_AREA);
     }
     // No nested guests: their events would count as their host's.
     cpuid.leaf(FEATURES).ecx &= !ECX_VMX;
