@@ -64,6 +64,14 @@ pub(crate) fn broker_state() -> anyhow::Result<PathBuf> {
 /// What to say of a broker that has not done it.
 pub(crate) fn broker_failure(socket: &Path, error: vpmu_lease::Error) -> anyhow::Error {
     match error {
+        vpmu_lease::Error::Down(error)
+            if matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::WouldBlock) =>
+        {
+            anyhow!(
+                "the broker at {} is stuck, and may yet do as it was asked; resume or restart it, then check",
+                socket.display()
+            )
+        }
         vpmu_lease::Error::Down(error) => anyhow!(
             "no broker answers at {}: {error}; start `tallyvm broker`, or name its socket with --broker",
             socket.display()

@@ -36,6 +36,7 @@ enum Action {
     Usage,
     /// Override keys of the policy file for one tenant
     Set {
+        /// Whose limits
         tenant: String,
         /// A key of the policy file. With no value, the file's is in force again
         #[arg(value_name = "KEY=VALUE", required = true, value_parser = parse_pair)]
@@ -50,6 +51,23 @@ fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
     Ok((key.into(), value.into()))
 }
 
+/// They may exist on another of the fleet's hosts, so that is no error.
+fn warn_of_strangers((key, names): &(String, String)) {
+    let exists: fn(&str) -> bool = match &*key.trim().to_ascii_lowercase() {
+        "users" => |name| matches!(nix::unistd::User::from_name(name), Ok(Some(_))),
+        "groups" => |name| matches!(nix::unistd::Group::from_name(name), Ok(Some(_))),
+        _ => return,
+    };
+    let names = names
+        .split(',')
+        .map(|name| name.trim_matches([' ', '"', '\'', '[', ']']));
+    for name in
+        names.filter(|name| !name.is_empty() && name.parse::<u32>().is_err() && !exists(name))
+    {
+        log::warn!("{name:?} is none of this host's {key}; separate names by commas");
+    }
+}
+
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let socket = args.broker.map_or_else(places::usual_broker, Ok)?;
     let call = |request| {
@@ -61,6 +79,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         Action::Usage => (Request::Usage, None),
         Action::Set { tenant, values } => {
             let only = tenant.to_ascii_lowercase();
+            values.iter().for_each(warn_of_strangers);
             call(Request::Set { tenant, values })?;
             (Request::List, Some(only))
         }

@@ -53,8 +53,11 @@ impl Broker {
         match (self.read_file(), stored) {
             (Err(error), None) => return Err(error),
             (Err(error @ Error::Read(..)), Some(_)) => return Err(error),
+            // The stored [host] would be another's.
+            (Err(error), Some(_)) if self.store.fleet.is_some() => return Err(error),
             (Err(error), Some(_)) => log::error!("{error}; the stored policy stays"),
-            (Ok(text), Some(stored)) if self.store.fleet.is_some() => {
+            (Ok((text, host)), Some(stored)) if self.store.fleet.is_some() => {
+                self.host.set(Some(host));
                 let tenants = |file| Source::of(file).compile().map(|policy| policy.tenants).ok();
                 if tenants(text) != tenants(stored.file) {
                     log::warn!(
@@ -62,7 +65,12 @@ impl Broker {
                     );
                 }
             }
-            (Ok(_), _) => self.reload().await?,
+            (Ok(_), stored) => {
+                let changes = self.reload().await?;
+                if stored.is_some() && !changes.is_empty() {
+                    self.audit_policy(&format!("{path} is in force: it {changes}"));
+                }
+            }
         }
         self.follow_policy().await?;
         let (here, elsewhere) = self.store.usage(None).await?;
@@ -71,38 +79,49 @@ impl Broker {
         Ok(())
     }
 
-    /// Checks the file, and takes this host's own limits from it.
-    fn read_file(&self) -> Result<String, Error> {
+    pub(crate) fn audit_policy(&self, detail: &str) {
+        self.audit.borrow_mut().record(Entry {
+            event: "policy",
+            uid: nix::unistd::geteuid().as_raw(),
+            tenant: None,
+            vm: None,
+            detail,
+        });
+    }
+
+    /// Checks the file, and gives this host's own limits too.
+    fn read_file(&self) -> Result<(String, HostLimits), Error> {
         let text =
             policy::read(&self.file).map_err(|error| Error::Read(self.file.clone(), error))?;
         let policy = Source::of(text.clone()).compile();
         let policy =
             policy.map_err(|error| Error::Policy(self.file.display().to_string(), error))?;
-        self.host.set(Some(policy.host));
-        Ok(text)
+        Ok((text, policy.host))
     }
 
-    pub(crate) async fn reload(&self) -> Result<(), Error> {
-        let text = self.read_file()?;
-        self.change_policy(|source| {
-            source.file.clone_from(&text);
-            Ok(())
-        })
-        .await
+    /// Says what the file changes.
+    pub(crate) async fn reload(&self) -> Result<String, Error> {
+        let ((text, host), mut changes) = (self.read_file()?, String::new());
+        let replace = |source: &mut Source| source.replace_file(&text).map(|said| changes = said);
+        self.change_policy(Some(host), replace).await?;
+        Ok(changes)
     }
 
     /// The change is stored, and this host's VMs are being told, when this returns.
     pub(crate) async fn change_policy(
         &self,
-        change: impl Fn(&mut Source) -> Result<(), policy::Error>,
+        host: Option<HostLimits>,
+        mut change: impl FnMut(&mut Source) -> Result<(), policy::Error>,
     ) -> Result<(), Error> {
         let mut current = self.source.lock().await;
         let deadline = Instant::now() + TIME_TO_WIN;
         while Instant::now() < deadline {
             let (source, revision) = self.store.policy().await?;
-            let mut source = source.unwrap_or_default();
+            // An etcd that has lost its data gets ours.
+            let mut source = source.or_else(|| current.clone()).unwrap_or_default();
             change(&mut source).map_err(|error| Error::Usage(error.to_string()))?;
             if self.store.swap_policy(&source, revision).await? {
+                self.host.set(host.or(self.host.get()));
                 return self.adopt(current.insert(source)).await;
             }
         }

@@ -15,7 +15,6 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::spawn_local;
 use tokio::time::sleep;
 
-use crate::audit::Entry;
 use crate::broker::Broker;
 use crate::{Config, Error, chores, client, metrics};
 
@@ -76,17 +75,14 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
 async fn reload(broker: &Broker, file: &Path) {
     broker.audit.borrow_mut().reopen();
     let detail = match broker.reload().await {
-        Ok(()) => format!("{} is in force", file.display()),
+        Ok(changes) if changes.is_empty() => {
+            format!("{} is in force, and changes nothing", file.display())
+        }
+        Ok(changes) => format!("{} is in force: it {changes}", file.display()),
         Err(error) => format!("{error}; the old policy stays"),
     };
     log::warn!("{detail}");
-    broker.audit.borrow_mut().record(Entry {
-        event: "policy",
-        uid: nix::unistd::geteuid().as_raw(),
-        tenant: None,
-        vm: None,
-        detail: &detail,
-    });
+    broker.audit_policy(&detail);
 }
 
 struct Unlink<'a>(&'a Path);

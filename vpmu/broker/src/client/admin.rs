@@ -62,7 +62,7 @@ pub(super) async fn set(
         let why = "only root or the broker's own user may change the policy; use sudo";
         return Err(broker.deny(caller.uid, None, None, why.into()));
     }
-    let change = broker.change_policy(|source| source.set(tenant, values));
+    let change = broker.change_policy(None, |source| source.set(tenant, values));
     change.await.map_err(|error| error.to_string())?;
     let values = values.iter().map(|(key, value)| format!("{key}={value}"));
     broker.audit.borrow_mut().record(Entry {

@@ -53,8 +53,14 @@ pub(super) fn parse(text: &str) -> Result<(Policy, TenantView), Error> {
     let root = reader.root()?;
     let (mut policy, mut defaults) = (Policy::default(), TenantView::default());
     let mut tenants = Vec::new();
+    let mut seen = HashSet::new();
     for (key, value) in &root {
-        let section = keys::find(key.get_ref(), &SECTIONS);
+        let section = keys::find(key.get_ref(), &SECTIONS).and_then(|section| {
+            match seen.insert(section) || section == "tenants" {
+                true => Ok(section),
+                false => Err(format!("{section} is given twice; keep one")),
+            }
+        });
         match section.map_err(|why| reader.error(key.span().start, why))? {
             "version" => reader.version(value)?,
             "host" => reader.each_key(value, &keys::OF_THE_HOST, |key, value| {
@@ -127,7 +133,7 @@ impl<'a> Reader<'a> {
             Some("1") => Ok(()),
             _ => Err(self.error(
                 value.span().start,
-                "this tallyvm reads version 1; use a newer one".into(),
+                "this tallyvm reads only version = 1; for a later file, use a newer one".into(),
             )),
         }
     }
@@ -175,6 +181,11 @@ impl<'a> Reader<'a> {
     fn value(&self, value: &Spanned<DeValue>) -> Option<Value> {
         let word = |value: &Spanned<DeValue>| match value.get_ref() {
             DeValue::String(text) => Some(text.to_string()),
+            DeValue::Integer(number)
+                if let Ok(number) = u64::from_str_radix(number.as_str(), number.radix()) =>
+            {
+                Some(number.to_string())
+            }
             DeValue::Array(_) | DeValue::Table(_) => None,
             _ => self.0.get(value.span()).map(Into::into),
         };

@@ -66,6 +66,7 @@ impl Value {
     fn hours(&self) -> Result<f64, String> {
         let word = self.word()?;
         let hours = word
+            .replace('_', "")
             .parse()
             .ok()
             .filter(|hours| (0.0..=1e12).contains(hours));
@@ -73,7 +74,8 @@ impl Value {
     }
 
     fn limit<T>(&self, read: fn(&Self) -> Result<T, String>) -> Result<Option<T>, String> {
-        (self.word()? != UNLIMITED).then(|| read(self)).transpose()
+        let read = || read(self).map_err(|why| format!("{why}; or give `{UNLIMITED}`"));
+        (self.word()? != UNLIMITED).then(read).transpose()
     }
 
     fn one_of<T: Copy>(&self, choices: &[(&str, T)]) -> Result<T, String> {

@@ -5,7 +5,7 @@ mod keys;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -44,6 +44,20 @@ pub(crate) struct Policy {
 }
 
 impl Policy {
+    /// In words. It is empty if there are none.
+    fn changes_from(&self, before: &Self) -> String {
+        let names: BTreeSet<_> = self.tenants.keys().chain(before.tenants.keys()).collect();
+        let of_tenants = names.into_iter().filter_map(|name| {
+            match (before.tenants.get(name), self.tenants.get(name)) {
+                (None, _) => Some(format!("adds {name}")),
+                (_, None) => Some(format!("removes {name}")),
+                (old, new) => (old != new).then(|| format!("changes {name}")),
+            }
+        });
+        let of_host = (self.host != before.host).then(|| "changes [host]".into());
+        Vec::from_iter(of_host.into_iter().chain(of_tenants)).join(", ")
+    }
+
     /// What to tell someone who has named a tenant that is not there.
     pub(crate) fn no_such(&self, tenant: &str) -> String {
         let near = keys::nearest(tenant, self.tenants.keys().map(String::as_str));
@@ -83,6 +97,20 @@ impl Source {
         Ok(policy)
     }
 
+    /// Says what that changes. A tenant that has left the file is gone, whoever its users were set to.
+    pub(crate) fn replace_file(&mut self, file: &str) -> Result<String, Error> {
+        let (before, was_listed) = (self.compile()?, file::parse(&self.file)?.0.tenants);
+        let is_listed = file::parse(file)?.0.tenants;
+        self.file = file.into();
+        self.overrides.retain(|name, values| {
+            if was_listed.contains_key(name) && !is_listed.contains_key(name) {
+                values.retain(|key, _| key != "users" && key != "groups");
+            }
+            !values.is_empty()
+        });
+        Ok(self.compile()?.changes_from(&before))
+    }
+
     /// An empty value takes an override back. After an error, it is not to be kept.
     pub(crate) fn set(&mut self, tenant: &str, values: &[(String, String)]) -> Result<(), Error> {
         let tenant = keys::tenant_name(tenant)?;
@@ -100,6 +128,11 @@ impl Source {
         let only_takes_back = values.iter().all(|(_, value)| value.trim().is_empty());
         if policy.tenants.contains_key(&tenant) || was_known && only_takes_back {
             return Ok(());
+        }
+        if ["host", "defaults"].contains(&&*tenant) {
+            return Err(
+                format!("[{tenant}] is no tenant; change it in the file, and send SIGHUP").into(),
+            );
         }
         Err(format!("{}; to add it, set its users too", policy.no_such(&tenant)).into())
     }

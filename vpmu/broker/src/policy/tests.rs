@@ -112,6 +112,7 @@ fn a_mistake_has_its_line_and_a_remedy() {
         ("[tenants.\"a/b\"]", "cannot name a tenant"),
         ("[tenants]\ncounters = 2", "line 2: this must be a section"),
         ("[host]\ncounters = = 2", "line 2: "),
+        ("[host]\n[HOST]", "line 2: host is given twice"),
         ("version = 2", "use a newer one"),
     ] {
         assert!(
@@ -159,6 +160,23 @@ fn only_naming_its_users_makes_a_tenant() {
             .unwrap()
             .tenants
             .contains_key("new")
+    );
+}
+
+#[test]
+fn a_tenant_that_leaves_the_file_is_gone() {
+    let mut source = source(FILE);
+    for tenant in ["acme", "new"] {
+        set(&mut source, tenant, "users", "ann").unwrap();
+    }
+    let changes = source.replace_file("[tenants.lab]\ncounters = 0x2\n[tenants.b]");
+    assert_eq!(
+        changes.unwrap(),
+        "changes [host], removes acme, adds b, changes lab, changes new"
+    );
+    assert_eq!(
+        source.compile().unwrap().tenants["lab"].limits.counters,
+        Some(2)
     );
 }
 
