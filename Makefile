@@ -45,6 +45,8 @@ test-hosts: build
 	    TALLYVM=$(TALLYVM) TALLYVM_TEST_HOST=$$host TALLYVM_TEST_LAB=1 cargo test --locked \
 	        -p tallyvm-tests --test pmu_host --test plain_host --test following || exit; \
 	done
+	TALLYVM=$(TALLYVM) TALLYVM_TEST_HOST=6.1+kmod TALLYVM_TEST_LAB=1 cargo test --locked \
+	    -p tallyvm-tests --test host_module
 
 bench: build
 	TALLYVM=$(TALLYVM) cargo bench --locked -p vpmu-profile --bench report
@@ -54,6 +56,7 @@ bench: build
 
 soak: build
 	@scripts/setup.sh test
+	@scripts/setup.sh soak
 	TALLYVM=$(TALLYVM) TALLYVM_TEST_TIMEOUT=60m cargo test --locked -p tallyvm-tests --test soak -- --nocapture
 
 # SECONDS for each of TARGETS, or of all.

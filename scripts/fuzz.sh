@@ -19,7 +19,9 @@ fuzz() {
 cargo run --quiet --locked -p tallyvm-fuzz --example seeds "$work/corpus"
 fuzz build
 failed=
-for target in ${*:-$(ls "$work/corpus")}; do
+[ $# -gt 0 ] || set -- "$work"/corpus/*
+for path; do
+    target=${path##*/}
     mkdir -p "$work/found/$target"
     fuzz run "$target" "$work/corpus/$target" -- -max_total_time="$seconds" -timeout=20 \
         -rss_limit_mb=1024 -artifact_prefix="$work/found/$target/" -verbosity=0 -print_final_stats=1 ||

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Installs what a make target needs, and says nothing when nothing is missing.
 #
-#   setup.sh build|check|demo|test|fuzz
+#   setup.sh build|check|demo|test|soak|fuzz
 #   setup.sh --path      prints the PATH on which the right cargo is, or will be, found
 set -eu
 
@@ -134,15 +134,18 @@ demo)
     install_packages "$(perf_package) $lab_packages"
     ;;
 test)
-    install_packages "$(perf_package) bsdutils busybox-static debootstrap e2fsprogs gdb iproute2 kmod
+    install_packages "$(perf_package) bsdutils busybox-static e2fsprogs gdb iproute2 kmod
         openssl rr util-linux $lab_packages"
     unpack_servers
+    ;;
+soak)
+    install_packages debootstrap
     make_debian_root
     ;;
 fuzz)
     cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
     ;;
 *)
-    die "usage: $0 build|check|demo|test|fuzz"
+    die "usage: $0 build|check|demo|test|soak|fuzz"
     ;;
 esac

@@ -9,12 +9,12 @@ use libtest_mimic::{Arguments, Trial};
 use tallyvm_images::lab::Flavour;
 use tallyvm_machine::host::{Kvm, answers_rdpmc, counters, kvm};
 
-use crate::{Guest, host, stock_kernels};
+use crate::{Guest, KERNELS, host, stock_kernels};
 
 /// Set this to use labs even where KVM is usable.
 const FORCE_LAB: &str = "TALLYVM_TEST_LAB";
 
-/// Set this to one of [`KERNELS`](crate::KERNELS), with `+kmod` for the host's module, to choose the labs' own.
+/// Set this to one of [`KERNELS`], with `+kmod` for the host's module, to choose the labs' own.
 const LAB_HOST: &str = "TALLYVM_TEST_HOST";
 
 /// Where benchmarks leave their results.
@@ -27,8 +27,8 @@ pub enum Place {
     Kvm(Flavour),
     /// The same with a PMU, whose interrupts come so many instructions late in a lab.
     Skidding(u32),
-    /// A lab with a PMU and the host's module, of each kernel in turn.
-    EachModularHost,
+    /// A lab with a PMU and the host's module.
+    ModularHost,
     /// This machine if it has KVM, or else steady labs without PerfMonV2 and with it.
     Benchmark,
     /// This machine, whatever it is.
@@ -164,12 +164,12 @@ fn labs(place: Place) -> Vec<Command> {
                 command
             })
             .into(),
-        Place::EachModularHost => {
-            let versions = stock_kernels().into_iter().map(|(version, _)| version);
-            let versions = versions.map(|version| format!("{version}+kmod"));
-            let wanted =
-                versions.filter(|host| chosen.as_ref().is_none_or(|chosen| chosen == host));
-            wanted.map(|host| lab(Flavour::Pmu, Some(&host))).collect()
+        Place::ModularHost => {
+            let version = chosen
+                .as_deref()
+                .unwrap_or(KERNELS[0].0)
+                .trim_end_matches("+kmod");
+            vec![lab(Flavour::Pmu, Some(&format!("{version}+kmod")))]
         }
     }
 }

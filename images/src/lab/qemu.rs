@@ -25,8 +25,7 @@ const SKID_VAR: &str = "TALLYVM_LAB_SKID";
 /// QEMU emulates no XSAVEC, without which KVM gives its guests wrong XSAVE sizes. So the CPU has
 /// no XSAVE, and nothing that depends on it, nor its leaf of CPUID, which rr would believe.
 /// `check=off` silently drops what else is not emulated.
-const CPU: &str =
-    "EPYC,check=off,level=11,+svm,+npt,+vgif,-xsave,-xsaveopt,-xsavec,-xgetbv1,-avx,-avx2,-fma,-f16c";
+const CPU: &str = "EPYC,check=off,level=11,+svm,+npt,+vgif,-xsave,-xsaveopt,-xsavec,-xgetbv1,-avx,-avx2,-fma,-f16c";
 
 /// An emulated CPU does not speculate, and the watchdog would hold one of the counters.
 const KERNEL_ARGS: &str = "console=ttyS0 mitigations=off nmi_watchdog=0 init_on_alloc=0";

@@ -21,7 +21,7 @@ const SESSION: [&str; 6] = [
 ];
 
 fn main() -> ExitCode {
-    run_suite(Place::EachModularHost, || {
+    run_suite(Place::ModularHost, || {
         let session = SESSION.map(|check| {
             Test::new(&format!("session::{check}"), Needs::Lab, move || {
                 let _debians = host::Setting::sysctl("perf_event_paranoid", 3);

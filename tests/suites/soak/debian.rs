@@ -22,7 +22,10 @@ pub(crate) fn serves_a_tenant() {
     let folder = tempfile::tempdir().unwrap();
     let home = folder.path().display();
     let cache = tallyvm_images::Cache::open().unwrap();
-    let (cache, caches) = (cache.path().display(), cache.path().parent().unwrap().display());
+    let (cache, caches) = (
+        cache.path().display(),
+        cache.path().parent().unwrap().display(),
+    );
     // A lab can fetch no kernel, so that user borrows our cache. None of this outlives the lab.
     host::sh(&format!(
         r#"set -e; cd {home}
@@ -72,8 +75,6 @@ pub(crate) fn serves_a_tenant() {
         "{}",
         ended.stderr
     );
-    host::sh(&format!(
-        "umount {cache}/initramfs; chmod 666 /dev/kvm"
-    ));
+    host::sh(&format!("umount {cache}/initramfs; chmod 666 /dev/kvm"));
     assert!(!host::sh(&format!("dumpe2fs -h {home}/root.img")).contains("needs_recovery"));
 }

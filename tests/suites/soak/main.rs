@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod debian;
+
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -19,7 +21,7 @@ const SLACK: u64 = 1024;
 
 fn main() -> ExitCode {
     run_suite(Place::Kvm(Flavour::Pmu), || {
-        let mut tests = tests![Needs::Lab: nothing_grows];
+        let mut tests = tests![Needs::Lab: debian::serves_a_tenant, nothing_grows];
         for model in MODELS {
             let name = format!("a_million_hostile_operations::{model}");
             tests.push(Test::new(&name, Needs::Lab, || {

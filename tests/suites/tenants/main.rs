@@ -2,7 +2,6 @@
 
 #![allow(clippy::unwrap_used)]
 
-mod debian;
 mod debuggers;
 mod disks;
 mod root;
@@ -28,7 +27,6 @@ fn main() -> ExitCode {
             snapshots::a_restore_takes_a_fresh_lease,
             snapshots::linux_counts_on_and_reboots,
             snapshots::paravirt_counts_on,
-            debian::serves_a_tenant,
         ]);
         let guest = "--vpmu --cpus 1";
         tests.extend([

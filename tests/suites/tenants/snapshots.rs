@@ -197,7 +197,9 @@ pub(crate) fn linux_counts_on_and_reboots() {
     host::sh(&format!("cp {saved}/disk0.img {copy}"));
     let mut guest = Guest::restored(Vm::start(&format!("--restore {saved} --disk {copy}")));
     assert_exact(&mut guest);
-    guest.sh("ping -c 1 192.0.2.1; head -c 999 /dev/hwrng > /dev/null; rm -r /tmp/*; echo kept > /note");
+    guest.sh(
+        "ping -c 1 192.0.2.1; head -c 999 /dev/hwrng > /dev/null; rm -r /tmp/*; echo kept > /note",
+    );
 
     guest.write("reboot -f\n");
     guest.read_to("booted");

@@ -24,7 +24,15 @@ pub(crate) fn run(Args { folder }: &Args, mut command: clap::Command) -> anyhow:
     let mut write = || {
         let pages = folder.join("man/man1");
         fs::create_dir_all(&pages)?;
-        clap_mangen::generate_to(command.clone(), pages)?;
+        let manual = "The manual is in /usr/share/doc/tallyvm, or in docs/ of the source.";
+        let documented = command
+            .clone()
+            .propagate_version(true)
+            .after_long_help(manual);
+        clap_mangen::generate_to(
+            documented.mut_subcommands(|it| it.after_long_help(manual)),
+            pages,
+        )?;
         COMPLETIONS.into_iter().try_for_each(|(shell, name)| {
             let (path, mut script) = (folder.join(name), Vec::new());
             clap_complete::generate(shell, &mut command, "tallyvm", &mut script);

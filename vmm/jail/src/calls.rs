@@ -23,14 +23,14 @@ const TALKING: &[c_long] = &[SYS_recvfrom, SYS_recvmsg, SYS_sendmsg, SYS_sendto]
 const VCPU: &[c_long] = &[
     SYS_fcntl, SYS_lseek, SYS_pread64, SYS_statx, SYS_timer_delete, SYS_timer_settime,
 ];
-const EVENT_LOOP: &[c_long] = &[SYS_epoll_ctl, SYS_epoll_wait];
+const EVENT_LOOP: &[c_long] = &[SYS_epoll_ctl, SYS_epoll_wait, SYS_shutdown];
 const DISK: &[c_long] = &[SYS_fdatasync, SYS_pread64, SYS_pwrite64];
 #[rustfmt::skip]
 const ANY_PROCESS: &[c_long] = &[
     SYS_epoll_create1, SYS_eventfd2, SYS_fallocate, SYS_fstat, SYS_fsync, SYS_ftruncate,
     SYS_getdents64, SYS_getegid, SYS_geteuid, SYS_getgid, SYS_getuid, SYS_newfstatat, SYS_poll,
     SYS_readlink, SYS_readlinkat, SYS_rseq, SYS_rt_sigaction, SYS_sched_getaffinity,
-    SYS_set_robust_list, SYS_shutdown, SYS_unlinkat,
+    SYS_set_robust_list, SYS_unlinkat,
 ];
 /// Most are for the control socket and the profiler; the last few for the way out.
 #[rustfmt::skip]
@@ -38,7 +38,7 @@ const VMM: &[c_long] = &[
     SYS_accept4, SYS_bind, SYS_connect, SYS_getcwd, SYS_getpgrp, SYS_getsockopt, SYS_listen,
     SYS_perf_event_open, SYS_pipe2, SYS_prlimit64, SYS_sched_setaffinity, SYS_seccomp,
     SYS_setsockopt, SYS_socketpair, SYS_timer_create, SYS_uname, SYS_copy_file_range, SYS_sendfile,
-    SYS_splice, SYS_kill, SYS_rmdir, SYS_unlink, SYS_wait4,
+    SYS_splice, SYS_kill, SYS_rename, SYS_rmdir, SYS_unlink, SYS_wait4,
 ];
 #[rustfmt::skip]
 const FILE_SERVER: &[c_long] = &[
@@ -93,14 +93,15 @@ pub(crate) fn of(role: Role) -> Vec<Call> {
                 ioctls_of(PERF),
                 ioctls_of(HOST_MODULE),
                 ioctl(FIONBIO),
-                ioctl(TCSETS),
-                ioctl(TCSETS2),
                 ioctl(TIOCGPGRP),
                 ioctl(TIOCGWINSZ),
                 only_threads(),
                 prctl(PR_SET_NAME),
                 prctl(PR_SET_NO_NEW_PRIVS),
-                Call(SYS_openat, vec![masked(2, O_CREAT | O_TRUNC | O_APPEND, 0)]),
+                Call(
+                    SYS_openat,
+                    vec![masked(2, O_CREAT | O_TRUNC | O_TMPFILE & !O_DIRECTORY, 0)],
+                ),
                 Call(SYS_socket, vec![equal(0, AF_UNIX)]),
             ],
         ),
@@ -120,7 +121,9 @@ pub(crate) fn of(role: Role) -> Vec<Call> {
         .chain(whole.iter().copied());
     let whole = whole.flatten().map(|&number| Call(number, Vec::new()));
     let of_any_thread = [
-        // The log asks whether its terminal is raw.
+        // The log asks whether its terminal is raw, and a panic puts that right.
+        ioctl(TCSETS),
+        ioctl(TCSETS2),
         ioctl(TCGETS),
         ioctl(TCGETS2),
         Call(SYS_mmap, vec![masked(2, PROT_EXEC, 0)]),

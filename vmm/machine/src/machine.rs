@@ -128,6 +128,7 @@ impl Machine {
         };
         let msrs = vcpu::state::msr_list(&kvm)?;
         let power_on = || -> Result<_> {
+            let msrs = vcpu::state::without_features(&kvm, &msrs)?;
             let save = |vcpu| vcpu::state::State::save(vcpu, &msrs);
             Ok(PowerOn {
                 vcpus: vcpus.iter().map(save).collect::<Result<_>>()?,

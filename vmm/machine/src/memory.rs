@@ -8,7 +8,9 @@ use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use vm_memory::{FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vm_memory::{
+    Bytes, FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
+};
 
 use crate::error::{Context, Error, Result};
 
@@ -77,10 +79,20 @@ pub(crate) fn file(memory: &GuestMemoryMmap) -> &File {
     backing.expect("`allocate` gives RAM a file").file()
 }
 
-/// Where the guest has that file's byte at `offset`.
-pub(crate) fn address_of(offset: u64) -> GuestAddress {
-    let beyond = offset.checked_sub(PCI_BARS.start);
-    GuestAddress(beyond.map_or(offset, |beyond| HIGH_RAM.saturating_add(beyond)))
+/// Writes what that file is to have at `offset`, but through the mapping, which gets huge pages.
+pub(crate) fn write_at(memory: &GuestMemoryMmap, offset: u64, bytes: &[u8]) -> Option<()> {
+    let below = PCI_BARS
+        .start
+        .saturating_sub(offset)
+        .min(bytes.len() as u64);
+    let (low, high) = bytes.split_at(below as usize);
+    let beyond = HIGH_RAM.checked_add(offset.saturating_sub(PCI_BARS.start))?;
+    let mut parts = [(offset, low), (beyond, high)]
+        .into_iter()
+        .filter(|(_, part)| !part.is_empty());
+    parts
+        .try_for_each(|(address, part)| memory.write_slice(part, GuestAddress(address)))
+        .ok()
 }
 
 /// Makes it all zeros, and gives its pages back to the host.
@@ -117,4 +129,22 @@ pub(crate) fn register(vm: &VmFd, memory: &Memory) -> Result<()> {
         unsafe { vm.set_user_memory_region(region) }.to("give the guest its RAM")?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+
+    #[test]
+    fn a_write_may_span_the_hole() {
+        let (memory, mut found) = (allocate(PCI_BARS.start + MIB).unwrap(), [0; 4]);
+        write_at(&memory, PCI_BARS.start - 2, b"hole").unwrap();
+        file(&memory)
+            .read_exact_at(&mut found, PCI_BARS.start - 2)
+            .unwrap();
+        assert_eq!(&found, b"hole");
+        assert_eq!(write_at(&memory, size(&memory) - 2, b"past"), None);
+    }
 }

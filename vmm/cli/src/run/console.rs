@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{iter, thread};
 
 use crate::logger;
@@ -20,6 +20,7 @@ const GATHER: Duration = Duration::from_millis(5);
 const TAIL_LINES: usize = 60;
 /// Longer lines are folded.
 const LINE_BYTES: usize = 512;
+const PANIC_TO_RESET: Duration = Duration::from_secs(10);
 const PANIC: &str = "Kernel panic - not syncing";
 
 /// Where the console goes, beside its [`Tail`].
@@ -38,6 +39,15 @@ pub(super) struct Tail {
     pub(super) lines: VecDeque<String>,
     /// The line in which Linux announced a panic, however long ago.
     pub(super) panic: Option<String>,
+    panic_seen_at: Option<Instant>,
+}
+
+impl Tail {
+    /// A guest that runs for long may only have shown an old log.
+    pub(super) fn has_just_panicked(&self) -> bool {
+        self.panic_seen_at
+            .is_some_and(|at| at.elapsed() < PANIC_TO_RESET)
+    }
 }
 
 enum Message {
@@ -139,7 +149,10 @@ impl Pump {
             logger::write_lines(&format!("{line}\n"));
         }
         if let Some(start) = line.find(PANIC) {
-            self.tail.panic.get_or_insert_with(|| line[start..].into());
+            if !self.tail.has_just_panicked() {
+                self.tail.panic = Some(line[start..].into());
+            }
+            self.tail.panic_seen_at = Some(Instant::now());
         }
         if self.tail.lines.len() == TAIL_LINES {
             self.tail.lines.pop_front();

@@ -74,7 +74,9 @@ impl<'a> Guest<'a> {
         let has_disk = !args.disk.is_empty();
         let disks = match &snapshot {
             Some(snapshot) => snapshot.disks(&Vec::from_iter(
-                args.disk.iter().map(|disk| disk.path.clone()),
+                args.disk
+                    .iter()
+                    .map(|disk| (disk.path.clone(), disk.is_writable)),
             ))?,
             None => (args
                 .disk

@@ -38,7 +38,8 @@ impl Checksum {
     }
 }
 
-/// Shows `each` the runs of pages that are not zeros, with their offsets.
+/// Shows `each` the runs of pages that are not zeros, with their offsets. It gets an empty one now
+/// and then too, however many zeros there are.
 pub(super) fn read(
     file: &File,
     size: u64,
@@ -60,6 +61,7 @@ pub(super) fn read(
                 .chunks(PAGE)
                 .map(|page| page != &[0; PAGE][..page.len()]),
         );
+        each(offset, &[])?;
         let mut rest = &*chunk;
         for pages in has_data.chunk_by(|a, b| a == b) {
             let run;

@@ -4,15 +4,18 @@ use vpmu_core::{Cpuid, Leaf};
 
 const ALL: u32 = u32::MAX;
 /// Each leaf and subleaf that lists features, and the bits of its four registers that do.
-const FEATURES: [(u32, u32, [u32; 4]); 8] = [
+const FEATURES: [(u32, u32, [u32; 4]); 11] = [
     (1, 0, [0, 0, ALL, ALL]),
     (7, 0, [0, ALL, ALL, ALL]),
     (7, 1, [ALL, 0, 0, ALL]),
+    (7, 2, [0, 0, 0, ALL]),
     (0xd, 0, [ALL, 0, 0, ALL]),
     (0xd, 1, [ALL, 0, ALL, 0]),
     (0x4000_0001, 0, [ALL, 0, 0, 0]),
     (0x8000_0001, 0, [0, 0, ALL, ALL]),
+    (0x8000_0007, 0, [0, 0, 0, ALL]),
     (ADDRESS_SIZES, 0, [0, ALL, 0, 0]),
+    (0x8000_0021, 0, [ALL, 0, ALL, 0]),
 ];
 const ADDRESS_SIZES: u32 = 0x8000_0008;
 

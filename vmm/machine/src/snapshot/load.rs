@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use kvm_ioctls::VcpuFd;
-use vm_memory::{Bytes, GuestMemoryMmap};
+use vm_memory::GuestMemoryMmap;
 use vpmu_core::{Cpuid, Layout};
 
 use super::contents::{self, Checksum, Fingerprint, LONGEST_RUN};
@@ -123,7 +123,8 @@ impl Snapshot {
     }
 
     /// Opens its disks, at their own paths or at `moved` ones, and checks that they are as it left them.
-    pub fn disks(&self, moved: &[PathBuf]) -> Result<Vec<Disk>> {
+    /// Each of those says whether it may be written to.
+    pub fn disks(&self, moved: &[(PathBuf, bool)]) -> Result<Vec<Disk>> {
         let saved = &self.state.disks;
         let count = saved
             .iter()
@@ -141,7 +142,15 @@ impl Snapshot {
                 disks.push(Disk::built_in(&copy, serial)?);
                 continue;
             }
-            let disk = Disk::open(moved.next().unwrap_or(&saved.path), saved.is_writable)?;
+            let disk = match moved.next() {
+                Some((_, false)) if saved.is_writable => {
+                    return Err(Error::Differs(format!("writes to disk {index}"), "`,ro`").into());
+                }
+                moved => Disk::open(
+                    moved.map_or(&saved.path, |(path, _)| path),
+                    saved.is_writable,
+                )?,
+            };
             if contents::fingerprint(&disk.file, disk.size).ok() != Some(saved.contents) {
                 let remedy = match saved.has_copy {
                     true => format!(
@@ -253,8 +262,7 @@ impl Snapshot {
                 let run = run.ok_or(io::ErrorKind::InvalidData)?;
                 file.read_exact(run)?;
                 checksum.add(offset, run);
-                let written = memory.write_slice(run, memory::address_of(offset));
-                written.or(Err(io::ErrorKind::InvalidData))?;
+                memory::write_at(memory, offset, run).ok_or(io::ErrorKind::InvalidData)?;
             }
             Ok(())
         };

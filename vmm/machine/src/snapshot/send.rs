@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
@@ -31,8 +32,7 @@ pub(super) enum Piece {
     End,
 }
 
-/// How much of a disk is read between two signs of life.
-const BETWEEN_WAITS: u64 = 64 << 20;
+const BETWEEN_WAITS: Duration = Duration::from_secs(5);
 
 pub(super) struct Stream<'a, W>(pub(super) &'a mut W);
 
@@ -50,8 +50,8 @@ impl<W: Write> Stream<'_, W> {
 
     pub(super) fn copy(&mut self, name: &str, file: &File, size: u64) -> io::Result<Fingerprint> {
         self.tell(&Piece::File(name.into(), size))?;
-        contents::read(file, size, |offset, run| {
-            self.bytes(offset, &[run]).map(drop)
+        self.read(file, size, |stream, offset, run| {
+            stream.bytes(offset, &[run]).map(drop)
         })
     }
 
@@ -63,20 +63,26 @@ impl<W: Write> Stream<'_, W> {
     fn pack(&mut self, name: &str, file: &File, size: u64) -> io::Result<Fingerprint> {
         self.tell(&Piece::File(name.into(), 0))?;
         let mut end = 0;
-        contents::read(file, size, |offset, run| {
+        self.read(file, size, |stream, offset, run| {
             let header = [offset, run.len() as u64].map(u64::to_le_bytes);
-            self.bytes(end, &[header.as_flattened(), run])
+            stream
+                .bytes(end, &[header.as_flattened(), run])
                 .map(|next| end = next)
         })
     }
 
-    fn only_fingerprint(&mut self, file: &File, size: u64) -> io::Result<Fingerprint> {
-        let mut told_at = 0;
-        contents::read(file, size, |offset, _| {
-            match offset - told_at < BETWEEN_WAITS {
-                true => Ok(()),
-                false => self.tell(&Piece::Wait).map(|()| told_at = offset),
-            }
+    /// Like [`contents::read`], while the client hears that we are alive.
+    fn read(
+        &mut self,
+        file: &File,
+        size: u64,
+        mut each: impl FnMut(&mut Self, u64, &[u8]) -> io::Result<()>,
+    ) -> io::Result<Fingerprint> {
+        let mut told_at = Instant::now();
+        contents::read(file, size, |offset, run| match run {
+            [] if told_at.elapsed() < BETWEEN_WAITS => Ok(()),
+            [] => self.tell(&Piece::Wait).map(|()| told_at = Instant::now()),
+            _ => each(self, offset, run),
         })
     }
 
@@ -117,7 +123,7 @@ pub(crate) fn send<W: Write>(
             let has_copy = disk.own_serial.is_some() || disk.is_writable && copies_disks;
             let contents = match has_copy {
                 true => stream.copy(&disk_name(index), &disk.file, disk.size),
-                false => stream.only_fingerprint(&disk.file, disk.size),
+                false => stream.read(&disk.file, disk.size, |_, _, _| Ok(())),
             };
             saved_disks.push(SavedDisk {
                 path: disk.path.clone(),

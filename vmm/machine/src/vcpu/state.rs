@@ -12,6 +12,8 @@ use crate::error::{Context, Result};
 use crate::snapshot;
 
 const MSR_TSC: u32 = 0x10;
+/// Mostly the flaws that the CPU is free of. KVM would take any value.
+const MSR_ARCH_CAPABILITIES: u32 = 0x10a;
 /// KVM lists these, though no guest of ours is told of them.
 const HYPER_V_MSRS: std::ops::Range<u32> = 0x4000_0000..0x4001_0000;
 
@@ -25,6 +27,16 @@ pub(crate) fn msr_list(kvm: &Kvm) -> Result<Vec<u32>> {
     Ok(listed
         .filter(|msr| !HYPER_V_MSRS.contains(msr))
         .chain(mtrrs)
+        .collect())
+}
+
+/// Those of `msrs` that a reset changes. The others describe the CPU, and are fixed once it has run.
+pub(crate) fn without_features(kvm: &Kvm, msrs: &[u32]) -> Result<Vec<u32>> {
+    let features = kvm.get_msr_feature_index_list().to("list KVM's MSRs")?;
+    Ok(msrs
+        .iter()
+        .copied()
+        .filter(|msr| !features.as_slice().contains(msr))
         .collect())
 }
 
@@ -92,7 +104,9 @@ impl State {
             set_msr(vcpu, MSR_TSC, tsc)?;
         }
         for &(index, value) in self.msrs.iter().filter(|(index, _)| *index != MSR_TSC) {
-            if get_msr(vcpu, index)? != value && !set_msr(vcpu, index, value)? {
+            let own = get_msr(vcpu, index)?;
+            let would_mislead = index == MSR_ARCH_CAPABILITIES && value & !own != 0;
+            if would_mislead || own != value && !set_msr(vcpu, index, value)? {
                 return Err(refused(&format!("MSR {index:#x} = {value:#x}")).into());
             }
         }

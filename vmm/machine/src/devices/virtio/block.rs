@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use virtio_bindings::virtio_blk::{
-    VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_ID_BYTES,
-    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_FLUSH,
-    VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+    VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX,
+    VIRTIO_BLK_ID_BYTES, VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP,
+    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_queue::{Reader, Writer};
@@ -25,6 +25,9 @@ use crate::memory::Memory;
 
 const SECTOR: u64 = 512;
 const CHUNK: usize = 128 << 10;
+const LONGEST_SEGMENT: u32 = 64 << 10;
+/// Descriptors may overlap, so RAM sets no limit. A reset or a snapshot waits for a ringful.
+const LONGEST_REQUEST: u64 = LONGEST_SEGMENT as u64 * QUEUE_SIZE as u64;
 /// The first bytes of the other formats that disks come in.
 const OTHER_FORMATS: [(&[u8], &str); 3] =
     [(b"QFI\xfb", "qcow2"), (b"KDMV", "VMDK"), (b"vhdx", "VHDX")];
@@ -153,11 +156,11 @@ impl Block {
         let mut serial = serial.into_bytes();
         serial.resize(VIRTIO_BLK_ID_BYTES as usize, 0);
         // The header and the status take a descriptor each.
-        let (longest_segment, segments) = (0u32, u32::from(QUEUE_SIZE) - 2);
+        let segments = u32::from(QUEUE_SIZE) - 2;
         Ok(Self {
             config: [
                 (disk.size / SECTOR).as_bytes(),
-                [longest_segment, segments].as_bytes(),
+                [LONGEST_SEGMENT, segments].as_bytes(),
             ]
             .concat(),
             doorbell: EventFd::new(EFD_CLOEXEC).to("create a doorbell")?.into(),
@@ -238,7 +241,7 @@ impl Block {
         } as u64;
         let start = request.sector.saturating_mul(SECTOR);
         let end = start.saturating_add(length);
-        if !length.is_multiple_of(SECTOR) || end > self.disk.size {
+        if !length.is_multiple_of(SECTOR) || length > LONGEST_REQUEST || end > self.disk.size {
             return Ok(VIRTIO_BLK_S_IOERR);
         }
         for offset in (start..end).step_by(CHUNK) {
@@ -264,7 +267,8 @@ impl Device for Block {
     }
 
     fn features(&self) -> u64 {
-        1 << VIRTIO_BLK_F_SEG_MAX
+        1 << VIRTIO_BLK_F_SIZE_MAX
+            | 1 << VIRTIO_BLK_F_SEG_MAX
             | 1 << VIRTIO_BLK_F_FLUSH
             | u64::from(!self.disk.is_writable) << VIRTIO_BLK_F_RO
     }

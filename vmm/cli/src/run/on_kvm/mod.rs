@@ -1,16 +1,17 @@
 //! Runs the guest on this machine's KVM.
 
+mod on_console;
+
 use std::fs::File;
-use std::io::{self, IsTerminal};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{iter, thread};
 
-use anyhow::Context;
 use tallyvm_images::init;
 use tallyvm_images::session::{self, Outcome, Plan, Session};
 use tallyvm_machine::control::{Answer, Client, Request};
@@ -18,25 +19,22 @@ use tallyvm_machine::{Config, Exit, Handle, LastBranch, Machine, OnLoss, Share};
 use tallyvm_share::{Export, Server};
 use vpmu_lease::Lease;
 
-use super::TIME_TO_SHUT_DOWN;
 use super::console::{Console, Outlets, Tail};
 use super::guest::{Guest, Kind};
 use super::profiling::{OwnRecording, Profiled, Recording};
 use super::summary::{Ending, Reason, Summary};
 use super::supervisor::{Observed, Running, Supervisor};
-use crate::terminal::{self, Keyboard};
 use crate::{logger, trace};
 
 /// How long a stopped machine may take to wind down. A console that nobody reads never does.
 const WIND_DOWN: Duration = Duration::from_secs(3);
-/// How long a Linux without a disk has to obey its power button.
-const BRIEF_GRACE: Duration = Duration::from_secs(2);
-
 enum Event {
     /// The machine has stopped, and its console is written out.
     Ended(End),
     /// The guest has reset a machine that reboots.
     Reset,
+    /// It ends like this instead.
+    NotRebooted(Result<Exit, tallyvm_machine::Error>),
     /// Something outside wants it stopped.
     Interrupt(Outcome),
 }
@@ -198,89 +196,6 @@ impl Run<'_> {
         }
     }
 
-    /// Runs a guest whose serial console is all that we have of it.
-    fn on_console(
-        &self,
-        mut config: Config,
-        recording: Option<OwnRecording>,
-    ) -> anyhow::Result<Ending> {
-        let wants_keys = !matches!(self.guest.kind, Kind::BareMetal) && terminal::is_foreground();
-        if wants_keys || !io::stdin().is_terminal() {
-            config.console_input = Some(duplicate(io::stdin())?);
-        }
-        if self.guest.is_lasting() {
-            let events = self.events.clone();
-            config.on_reset = Some(Box::new(move || _ = events.send(Event::Reset)));
-        }
-        let (machine, profiled) = self.build(config)?;
-        let handle = machine.handle();
-        self.supervisor.attach(OnConsole {
-            vm: profiled,
-            events: self.events.clone(),
-        });
-        let _keyboard = wants_keys.then(Keyboard::grab);
-
-        handle.pause();
-        self.launch(machine, || ())?;
-        let _recording = self.record(recording).inspect_err(|_| handle.stop())?;
-        handle.resume();
-        self.await_end(&handle)
-    }
-
-    /// Sees the guest through its reboots and its shutdown.
-    fn await_end(&self, machine: &Handle) -> anyhow::Result<Ending> {
-        let mut deadline =
-            (self.guest.args.timeout).and_then(|timeout| Instant::now().checked_add(timeout));
-        // Who has pressed the power button.
-        let mut asked_by = None;
-        let outcome = loop {
-            let left = deadline.map_or(Duration::MAX, |at| {
-                at.saturating_duration_since(Instant::now())
-            });
-            match self.inbox.recv_timeout(left) {
-                Ok(Event::Ended(end)) => return self.judge(end),
-                Ok(Event::Reset) if asked_by.is_none() && self.console.drain().panic.is_none() => {
-                    machine.reboot().inspect_err(|_| machine.stop())?;
-                }
-                Ok(Event::Reset) => {
-                    let exit = Ok(Exit::Reset);
-                    let end = self
-                        .wind_down(machine)
-                        .context("the machine does not stop")?;
-                    return self.judge(End { exit, ..end });
-                }
-                Ok(Event::Interrupt(outcome)) => match self.grace_for(&outcome) {
-                    Some(grace) if asked_by.is_none() && machine.press_power_button().is_ok() => {
-                        deadline = Some(Instant::now() + grace.min(left));
-                        asked_by = Some(outcome);
-                    }
-                    _ => break outcome,
-                },
-                Err(_) => {
-                    if asked_by.is_some() && self.guest.is_lasting() {
-                        log::warn!(
-                            "the guest ignored its power button; give it acpid, or systemd with dbus"
-                        );
-                    }
-                    break asked_by.unwrap_or(Outcome::TimedOut);
-                }
-            }
-        };
-        self.wind_down(machine);
-        Ok(Ending::announce(&outcome))
-    }
-
-    /// How long the guest has to shut down, if it is asked to.
-    fn grace_for(&self, outcome: &Outcome) -> Option<Duration> {
-        match (outcome, self.guest.is_lasting(), &self.guest.kind) {
-            (Outcome::Interrupted(libc::SIGTERM) | Outcome::Cancelled, true, _) => {
-                Some(TIME_TO_SHUT_DOWN)
-            }
-            (Outcome::Interrupted(libc::SIGTERM), false, Kind::OwnInitrd) => Some(BRIEF_GRACE),
-            _ => None,
-        }
-    }
-
     fn build(&self, config: Config) -> anyhow::Result<(Machine, Profiled)> {
         let text =
             |path: &Path| std::path::absolute(path).map(|path| path.to_string_lossy().into_owned());
@@ -328,7 +243,7 @@ impl Run<'_> {
         machine.stop();
         iter::from_fn(|| self.inbox.recv_timeout(WIND_DOWN).ok()).find_map(|event| match event {
             Event::Ended(end) => Some(end),
-            Event::Reset | Event::Interrupt(_) => None,
+            Event::Reset | Event::NotRebooted(_) | Event::Interrupt(_) => None,
         })
     }
 
@@ -411,30 +326,5 @@ impl Running for WithSession {
 
     fn stop(&self) {
         self.session.cancel();
-    }
-}
-
-struct OnConsole {
-    vm: Profiled,
-    events: Sender<Event>,
-}
-
-impl Running for OnConsole {
-    fn observe(&self) -> Observed {
-        self.vm.observe()
-    }
-
-    fn profile(&self, request: Request, client: Client) -> anyhow::Result<Answer> {
-        self.vm.answer(request, client)
-    }
-
-    fn stop(&self) {
-        let _ = self.events.send(Event::Interrupt(Outcome::Cancelled));
-    }
-
-    fn signal(&self, number: i32) {
-        let _ = self
-            .events
-            .send(Event::Interrupt(Outcome::Interrupted(number)));
     }
 }
