@@ -21,8 +21,9 @@ int main(void)
 
 	signal(SIGVTALRM, note);
 	setitimer(ITIMER_VIRTUAL, &often, NULL);
-	while (taken < SIGNALS)
-		turns++;
+	/* To find a signal's place, rr stops there for each of the last 10,000 branches that pass it. */
+	for (; taken < SIGNALS; turns++)
+		__asm__ volatile(".rept 5000; jo .+2; .endr");
 	setitimer(ITIMER_VIRTUAL, &never, NULL);
 	printf("signals at %ld %ld %ld\n", seen[0], seen[1], seen[2]);
 	return 0;

@@ -17,7 +17,7 @@ const WORK: [(&str, &str, [usize; 2]); 4] = [
 ];
 
 fn main() -> ExitCode {
-    run_suite(Place::ModularHost, || {
+    run_suite(Place::Benchmark, || {
         vec![Test::new("host_module", Needs::Lab, compare)]
     })
 }
