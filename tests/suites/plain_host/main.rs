@@ -123,10 +123,7 @@ fn other_events_are_hidden(guest: &mut Guest) {
     let [None, None, Some(user), Some(kernel), Some(all)] = counts[..] else {
         panic!("{counts:?}");
     };
-    assert!(
-        user > kernel && user + kernel <= all + 2 && all <= user + kernel + 2,
-        "{counts:?}"
-    );
+    assert!(user > kernel && user + kernel == all, "{counts:?}");
     assert_eq!(guest.ps()["estimated"], true);
 }
 

@@ -30,14 +30,16 @@ pub enum Activity {
 }
 
 /// Run time, split by ring: each run goes to the ring that the guest was last seen in.
+///
+/// It is kept in cycles, so that the rings add up to the whole however often they are read.
 #[derive(Clone, Copy, Default)]
 struct RunTime {
-    user: Duration,
-    kernel: Duration,
+    user: u64,
+    kernel: u64,
 }
 
 impl RunTime {
-    fn within(self, rings: Rings) -> Duration {
+    fn within(self, rings: Rings) -> u64 {
         match rings {
             Rings::USER => self.user,
             Rings::KERNEL => self.kernel,
@@ -45,7 +47,7 @@ impl RunTime {
         }
     }
 
-    fn of(&mut self, ring: Rings) -> &mut Duration {
+    fn of(&mut self, ring: Rings) -> &mut u64 {
         match ring {
             Rings::USER => &mut self.user,
             _ => &mut self.kernel,
@@ -72,17 +74,18 @@ impl Frequency {
 /// The value of `RunTime::within(rings)` at which a meter wants the vCPU out.
 struct Alarm {
     rings: Rings,
-    at: Cell<Duration>,
+    at: Cell<u64>,
 }
 
 struct State {
+    frequency: Frequency,
     run_time: RunTime,
     alarms: Vec<Weak<Alarm>>,
     ring: Rings,
-    ring_seen_at: Duration,
+    ring_seen_at: u64,
     halted: bool,
     entered_at: Option<Duration>,
-    last_run: Duration,
+    last_run: u64,
     wall_timer: WakeTimer,
     /// Only as fine as the host's tick, but it lets a halted vCPU sleep.
     cpu_timer: ThreadTimer,
@@ -97,7 +100,6 @@ struct State {
 /// polling off. Clones share one clock: the VMM keeps one, and the vPMU gets another.
 #[derive(Clone)]
 pub struct Clock {
-    frequency: Frequency,
     state: Rc<RefCell<State>>,
 }
 
@@ -105,22 +107,22 @@ impl Clock {
     /// A clock for the calling thread, whose alarms send it `signal`.
     pub fn new(tsc_khz: u32, signal: Signal) -> io::Result<Self> {
         let state = State {
+            frequency: Frequency {
+                khz: tsc_khz.max(1),
+            },
             run_time: RunTime::default(),
             alarms: Vec::new(),
             ring: Rings::KERNEL,
-            ring_seen_at: Duration::ZERO,
+            ring_seen_at: 0,
             halted: false,
             entered_at: None,
-            last_run: Duration::ZERO,
+            last_run: 0,
             wall_timer: WakeTimer::new(signal)?,
             cpu_timer: ThreadTimer::new(ClockId::CLOCK_THREAD_CPUTIME_ID, signal)?,
             module: None,
             head_start: Duration::ZERO,
         };
         Ok(Self {
-            frequency: Frequency {
-                khz: tsc_khz.max(1),
-            },
             state: Rc::new(RefCell::new(state)),
         })
     }
@@ -162,9 +164,10 @@ impl Clock {
         let Some(entered_at) = state.entered_at.take() else {
             return false;
         };
-        state.last_run = state.now().saturating_sub(entered_at);
+        let elapsed = state.now().saturating_sub(entered_at);
+        state.last_run = state.frequency.cycles(elapsed);
         state.head_start = match state.last_run {
-            Duration::ZERO => (2 * state.head_start).clamp(HEAD_STARTS[0], HEAD_STARTS[1]),
+            0 => (2 * state.head_start).clamp(HEAD_STARTS[0], HEAD_STARTS[1]),
             _ => state.head_start * 7 / 8,
         };
         *state.run_time.of(state.ring) += state.last_run;
@@ -196,7 +199,7 @@ impl State {
     }
 
     fn time_to_next_exit(&self) -> Option<Duration> {
-        let next_look = self.ring_seen_at + RING_SAMPLE_INTERVAL;
+        let next_look = self.ring_seen_at + self.frequency.cycles(RING_SAMPLE_INTERVAL);
         let look = next_look.saturating_sub(self.run_time.within(Rings::all()));
         let delays = self.alarms.iter().filter_map(Weak::upgrade).map(|alarm| {
             let due = alarm
@@ -209,7 +212,7 @@ impl State {
                 _ => look,
             }
         });
-        delays.min()
+        delays.min().map(|cycles| self.frequency.time(cycles))
     }
 }
 
@@ -222,7 +225,7 @@ impl Source for Clock {
         let origin = state.run_time.within(event.rings);
         let alarm = Rc::new(Alarm {
             rings: event.rings,
-            at: Cell::new(origin + self.frequency.time(NO_ALARM)),
+            at: Cell::new(origin + NO_ALARM),
         });
         state.alarms.push(Rc::downgrade(&alarm));
         Ok(Box::new(ClockMeter {
@@ -233,18 +236,19 @@ impl Source for Clock {
     }
 
     fn run_time(&mut self) -> Duration {
-        self.state.borrow().run_time.within(Rings::all())
+        let state = self.state.borrow();
+        state.frequency.time(state.run_time.within(Rings::all()))
     }
 }
 
 struct ClockMeter {
     clock: Clock,
-    origin: Duration,
+    origin: u64,
     alarm: Rc<Alarm>,
 }
 
 impl ClockMeter {
-    fn now(&self) -> Duration {
+    fn now(&self) -> u64 {
         self.clock.state.borrow().run_time.within(self.alarm.rings)
     }
 }
@@ -252,15 +256,13 @@ impl ClockMeter {
 impl Meter for ClockMeter {
     fn read(&mut self) -> Reading {
         Reading {
-            count: self.clock.frequency.cycles(self.now() - self.origin),
+            count: self.now() - self.origin,
             health: Health::Counting,
         }
     }
 
     fn set_alarm(&mut self, events: u64) {
-        self.alarm
-            .at
-            .set(self.now() + self.clock.frequency.time(events));
+        self.alarm.at.set(self.now() + events);
     }
 }
 
@@ -268,7 +270,7 @@ impl Meter for ClockMeter {
 mod tests {
     use super::*;
 
-    const KHZ: u32 = 2_000_000;
+    const KHZ: u32 = 2_345_678;
 
     fn clock() -> Clock {
         // Ignored by default, so the alarms disturb nothing.
@@ -306,6 +308,19 @@ mod tests {
         assert_eq!(meter.read().count, 0);
         run(&clock, || spin(Duration::from_millis(2)));
         assert!(meter.read().count >= 2 * u64::from(KHZ));
+    }
+
+    #[test]
+    fn the_rings_add_up_to_the_whole() {
+        let mut clock = clock();
+        let mut meters = [Rings::USER, Rings::KERNEL, Rings::all()]
+            .map(|rings| open(&mut clock, Architectural::Cycles, rings).unwrap());
+        for ring in [Rings::USER, Rings::KERNEL].repeat(20) {
+            run(&clock, || spin(Duration::from_micros(3)));
+            clock.observe(Activity::Running(ring));
+            let [user, kernel, all] = meters.each_mut().map(|meter| meter.read().count);
+            assert_eq!(user + kernel, all);
+        }
     }
 
     #[test]
