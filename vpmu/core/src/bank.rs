@@ -5,13 +5,13 @@ use serde::{Deserialize, Serialize};
 use crate::event::{Event, Rings};
 use crate::follow::Retired;
 use crate::layout::{CounterId, Layout};
-use crate::mux::Multiplexer;
+use crate::mux::{Multiplexer, StreamId};
 
 /// Both vendors' counters are this many bits wide.
 pub(crate) const COUNTER_WIDTH: u32 = 48;
 pub(crate) const COUNTER_MASK: u64 = (1 << COUNTER_WIDTH) - 1;
 
-/// What a running counter has been told to do.
+/// What a counter's own registers tell it to do.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Program {
     pub(crate) event: Event,
@@ -22,7 +22,15 @@ struct Counter {
     id: CounterId,
     program: Option<Program>,
     value: u64,
-    /// The stream's total when `value` was taken.
+}
+
+/// A counter that is running.
+struct Run {
+    /// Its place in the bank.
+    index: usize,
+    program: Program,
+    stream: StreamId,
+    /// The stream's total when the counter's value was taken.
     origin: u64,
 }
 
@@ -58,7 +66,11 @@ impl Counter {
 
 pub(crate) struct Bank {
     counters: Vec<Counter>,
-    pub(crate) running: u8,
+    /// The global control register.
+    enabled: u64,
+    running: Vec<Run>,
+    /// Whether `running` may not be what the registers ask for.
+    pub(crate) is_stale: bool,
     pub(crate) overflows: Overflows,
 }
 
@@ -68,12 +80,34 @@ impl Bank {
             id,
             program: None,
             value: 0,
-            origin: 0,
         };
+        let counters = Vec::from_iter(layout.counter_ids().map(stopped));
         Self {
-            counters: layout.counter_ids().map(stopped).collect(),
-            running: 0,
+            // At reset the general counters are enabled, for software that knows no global control.
+            enabled: (1 << layout.general) - 1,
+            running: Vec::with_capacity(counters.len()),
+            is_stale: false,
             overflows: Overflows::default(),
+            counters,
+        }
+    }
+
+    pub(crate) fn running(&self) -> u8 {
+        self.running.len() as u8
+    }
+
+    pub(crate) fn enabled(&self) -> u64 {
+        self.enabled
+    }
+
+    pub(crate) fn enable(&mut self, counters: u64) {
+        self.is_stale |= std::mem::replace(&mut self.enabled, counters) != counters;
+    }
+
+    pub(crate) fn set_program(&mut self, id: CounterId, program: Option<Program>) {
+        if let Some(counter) = self.counters.iter_mut().find(|counter| counter.id == id) {
+            counter.program = program;
+            self.is_stale |= self.enabled & id.bit() != 0;
         }
     }
 
@@ -136,73 +170,71 @@ impl Bank {
         }
     }
 
-    pub(crate) fn events(&self) -> impl Iterator<Item = Event> + Clone {
-        let programs = self.counters.iter().filter_map(|counter| counter.program);
-        programs.map(|program| program.event)
-    }
-
     /// Brings the running counters up to date.
     pub(crate) fn advance(&mut self, mux: &mut Multiplexer) {
-        if self.running == 0 {
+        if self.running.is_empty() {
             return;
         }
         mux.read_active();
-        for counter in &mut self.counters {
-            if let Some(program) = counter.program {
-                let total = mux.total(program.event);
-                counter.add(total.wrapping_sub(counter.origin), &mut self.overflows);
-                counter.origin = total;
-            }
+        for run in &mut self.running {
+            let total = mux.total(run.stream);
+            let growth = total.wrapping_sub(std::mem::replace(&mut run.origin, total));
+            self.counters[run.index].add(growth, &mut self.overflows);
         }
     }
 
-    /// Starts and stops counters. Call [`Self::advance`] first.
-    pub(crate) fn program(
-        &mut self,
-        mux: &mut Multiplexer,
-        program_of: impl Fn(CounterId) -> Option<Program>,
-    ) {
-        let mut running = 0;
-        for counter in &mut self.counters {
-            counter.program =
-                program_of(counter.id).filter(|program| mux.admits(program.event, running));
-            running += u8::from(counter.program.is_some());
+    /// Starts and stops counters as the registers ask. Call [`Self::advance`] before those change.
+    pub(crate) fn reprogram(&mut self, mux: &mut Multiplexer) {
+        if !std::mem::take(&mut self.is_stale) {
+            return;
         }
-        self.running = running;
-        mux.activate(self.events());
-        for counter in &mut self.counters {
-            if let Some(program) = counter.program {
-                counter.origin = mux.total(program.event);
+        self.running.clear();
+        for (index, counter) in self.counters.iter().enumerate() {
+            if self.enabled & counter.id.bit() != 0
+                && let Some(program) = counter.program
+                && mux.admits(program.event, self.running.len() as u8)
+            {
+                self.running.push(Run {
+                    stream: mux.want(program.event),
+                    origin: 0,
+                    index,
+                    program,
+                });
             }
+        }
+        mux.activate();
+        for run in &mut self.running {
+            run.origin = mux.total(run.stream);
         }
     }
 
     pub(crate) fn counts_instructions(&self) -> bool {
-        self.events().any(Event::is_instructions)
+        (self.running.iter()).any(|run| run.program.event.is_instructions())
     }
 
     /// Counts instructions that the hardware did not see.
+    #[inline]
     pub(crate) fn retire(&mut self, mux: &Multiplexer, ring: Rings, retired: Retired) {
-        if self.running == 0 {
-            return;
-        }
-        for counter in &mut self.counters {
+        for run in &self.running {
+            let event = run.program.event;
             // Without a meter the count is missing, and a few stray credits would hide that.
-            if let Some(Program { event, .. }) = counter.program
-                && let Some(events) = event.within(retired)
+            if let Some(events @ 1..) = event.within(retired)
                 && event.rings.contains(ring)
-                && mux.is_metered(event)
+                && mux.is_metered(run.stream)
             {
-                counter.add(events, &mut self.overflows);
+                self.counters[run.index].add(events, &mut self.overflows);
             }
         }
     }
 
-    /// For each counter that interrupts: its event, and how many more of that it takes.
-    pub(crate) fn distances(&self) -> impl Iterator<Item = (Event, u64)> {
-        self.counters.iter().filter_map(|counter| {
-            let program = counter.program.filter(|program| program.interrupts)?;
-            Some((program.event, COUNTER_MASK - counter.value + 1))
+    /// For each counter that interrupts: its stream, and how many more events it takes.
+    pub(crate) fn distances(&self) -> impl Iterator<Item = (StreamId, u64)> {
+        let interrupting = self.running.iter().filter(|run| run.program.interrupts);
+        interrupting.map(|run| {
+            (
+                run.stream,
+                COUNTER_MASK - self.counters[run.index].value + 1,
+            )
         })
     }
 }

@@ -1,6 +1,7 @@
 //! What a PMU needs of an instruction follower, and what it is told by one.
 
-use crate::event::{Event, Rings};
+use crate::event::Rings;
+use crate::mux::{Multiplexer, StreamId};
 
 /// A transfer of control, by linear addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,8 +39,12 @@ pub struct Headroom {
 }
 
 /// The least of the distances that a follower of `ring` counts down.
-pub(crate) fn nearest(distances: impl Iterator<Item = (Event, u64)>, ring: Rings) -> u64 {
-    let credited = distances.filter(|(event, _)| event.is_credited_in(ring));
+pub(crate) fn nearest(
+    distances: impl Iterator<Item = (StreamId, u64)>,
+    mux: &Multiplexer,
+    ring: Rings,
+) -> u64 {
+    let credited = distances.filter(|&(stream, _)| mux.event(stream).is_credited_in(ring));
     credited
         .map(|(_, distance)| distance)
         .min()

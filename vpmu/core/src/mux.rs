@@ -10,6 +10,7 @@ use crate::estimate::Estimator;
 use crate::event::{Event, Rings};
 use crate::follow::Retired;
 use crate::loss::{LossKind, Losses};
+use crate::paravirt::MAX_COUNTERS;
 use crate::source::{Health, Meter, NO_ALARM, Refusal, Source};
 
 /// How long a multiplexed event keeps a counter.
@@ -18,8 +19,13 @@ const TURN: Duration = Duration::from_millis(8);
 const SWEEP: Duration = Duration::from_millis(100);
 /// Sweeps after which an unused stream gives its counter back.
 const IDLE_SWEEPS: u8 = 5;
-/// Bounds what a guest that cycles through events can make us hold.
-const MAX_STREAMS: usize = 24;
+/// Bounds what a guest that cycles through events can make us hold. Those that are active and
+/// those that are about to be must fit.
+const MAX_STREAMS: usize = 2 * MAX_COUNTERS as usize;
+
+/// Names a stream for as long as that is active.
+#[derive(Clone, Copy)]
+pub(crate) struct StreamId(usize);
 
 enum Supply {
     Metered {
@@ -42,7 +48,11 @@ struct Stream {
     supply: Supply,
     /// Whether a running counter counts this event.
     active: bool,
+    /// Whether one will, from the next [`Multiplexer::activate`].
+    wanted: bool,
     idle_sweeps: u8,
+    /// The lower, the better its claim to a counter.
+    ticket: u64,
     total: u64,
     /// Its growth between the last two readings, if it had a meter all the while.
     measured: Option<u64>,
@@ -52,6 +62,26 @@ struct Stream {
 }
 
 impl Stream {
+    fn new(event: Event, ticket: u64) -> Self {
+        Self {
+            event,
+            supply: Supply::Unasked,
+            active: false,
+            wanted: false,
+            idle_sweeps: 0,
+            ticket,
+            total: 0,
+            measured: None,
+            nearest: NO_ALARM,
+            estimator: Estimator::default(),
+        }
+    }
+
+    /// Whether it only keeps its place, until another event needs one.
+    fn has_expired(&self) -> bool {
+        self.idle_sweeps > IDLE_SWEEPS
+    }
+
     fn is_metered(&self) -> bool {
         matches!(self.supply, Supply::Metered { .. })
     }
@@ -87,8 +117,8 @@ impl Stream {
 
 pub(crate) struct Multiplexer {
     source: Box<dyn Source>,
-    /// In the order of their claim to a counter.
     streams: Vec<Stream>,
+    tickets: u64,
     /// The source's run time at the last reading, kept only while a stream is waiting.
     contended_since: Option<Duration>,
     /// How many meters we had when the source last had no more. Asking it in vain is dear.
@@ -104,6 +134,7 @@ impl Multiplexer {
         Self {
             source,
             streams: Vec::with_capacity(MAX_STREAMS),
+            tickets: 0,
             contended_since: None,
             full_at: None,
             next_turn: None,
@@ -142,22 +173,34 @@ impl Multiplexer {
     }
 
     #[inline]
-    fn stream(&self, event: Event) -> Option<&Stream> {
-        self.streams.iter().find(|stream| stream.event == event)
+    pub(crate) fn event(&self, id: StreamId) -> Event {
+        self.streams[id.0].event
     }
 
-    /// The event's total as of the last reading. Only its growth means anything.
-    pub(crate) fn total(&self, event: Event) -> u64 {
-        self.stream(event).map_or(0, |stream| stream.total)
+    /// The total as of the last reading. Only its growth means anything.
+    #[inline]
+    pub(crate) fn total(&self, id: StreamId) -> u64 {
+        self.streams[id.0].total
     }
 
-    pub(crate) fn is_metered(&self, event: Event) -> bool {
-        self.stream(event).is_some_and(Stream::is_metered)
+    #[inline]
+    pub(crate) fn is_metered(&self, id: StreamId) -> bool {
+        self.streams[id.0].is_metered()
     }
 
     /// What the last [`Self::read_active`] added to the total, if all of it was measured.
-    pub(crate) fn measured(&self, event: Event) -> Option<u64> {
-        self.stream(event)?.measured
+    #[inline]
+    pub(crate) fn measured(&self, id: StreamId) -> Option<u64> {
+        self.streams[id.0].measured
+    }
+
+    /// The rings of the active events that have meters.
+    pub(crate) fn metered_rings(&self) -> Rings {
+        let metered = self
+            .streams
+            .iter()
+            .filter(|it| it.active && it.is_metered());
+        metered.map(|stream| stream.event.rings).collect()
     }
 
     /// Notes that active events which a follower cannot count are short in `ring`.
@@ -175,7 +218,9 @@ impl Multiplexer {
 
     /// Whether the source has the event at all, though it may have no counter for it now.
     pub(crate) fn can_count(&mut self, event: Event) -> bool {
-        self.is_metered(event) || self.source.open(event).err() != Some(Refusal::Unsupported)
+        let has_it = |stream: &Stream| stream.event == event && stream.is_metered();
+        self.streams.iter().any(has_it)
+            || self.source.open(event).err() != Some(Refusal::Unsupported)
     }
 
     /// Brings the totals of the active streams up to date.
@@ -204,18 +249,21 @@ impl Multiplexer {
         }
     }
 
-    /// Makes exactly these events active. Call [`Self::read_active`] first.
-    pub(crate) fn activate(&mut self, events: impl Iterator<Item = Event> + Clone) {
-        let (mut wanted, mut has_new) = (0u64, false);
-        for event in events.clone() {
-            match self.streams.iter().position(|stream| stream.event == event) {
-                Some(index) => wanted |= 1 << index,
-                None => has_new = true,
-            }
-        }
-        let mut lacks_a_meter = has_new;
-        for (index, stream) in self.streams.iter_mut().enumerate() {
-            let is_wanted = wanted >> index & 1 != 0;
+    /// Has the next [`Self::activate`] make this event active.
+    #[inline]
+    pub(crate) fn want(&mut self, event: Event) -> StreamId {
+        let is_it = |stream: &Stream| stream.event == event && !stream.has_expired();
+        let known = self.streams.iter().position(is_it);
+        let index = known.unwrap_or_else(|| self.add_stream(event));
+        self.streams[index].wanted = true;
+        StreamId(index)
+    }
+
+    /// Makes exactly the wanted events active. Call [`Self::read_active`] first.
+    pub(crate) fn activate(&mut self) {
+        let mut lacks_a_meter = false;
+        for stream in &mut self.streams {
+            let is_wanted = std::mem::take(&mut stream.wanted);
             if is_wanted && !stream.active {
                 stream.read(&mut self.losses);
                 stream.idle_sweeps = 0;
@@ -223,47 +271,47 @@ impl Multiplexer {
             stream.active = is_wanted;
             lacks_a_meter |= is_wanted && !stream.is_metered();
         }
-        if !lacks_a_meter {
-            self.contended_since = None;
-            return;
+        match lacks_a_meter {
+            true => self.schedule(),
+            false => self.contended_since = None,
         }
-        for event in events {
-            if self.stream(event).is_none() {
-                self.add_stream(event);
-            }
-        }
-        self.schedule();
     }
 
-    fn add_stream(&mut self, event: Event) {
-        if self.streams.len() >= MAX_STREAMS
-            && let Some(idle) = self.streams.iter().position(|stream| !stream.active)
-        {
-            self.streams.remove(idle);
+    #[cold]
+    fn add_stream(&mut self, event: Event) -> usize {
+        self.tickets += 1;
+        let new = Stream::new(event, self.tickets);
+        let is_full = self.streams.len() == MAX_STREAMS;
+        let spare = (self.streams.iter_mut().enumerate())
+            .filter(|(_, stream)| !stream.active && !stream.wanted)
+            .filter(|(_, stream)| is_full || stream.has_expired())
+            .max_by_key(|(_, stream)| stream.idle_sweeps);
+        if let Some((index, stream)) = spare {
+            *stream = new;
+            return index;
         }
-        self.streams.push(Stream {
-            event,
-            supply: Supply::Unasked,
-            active: true,
-            idle_sweeps: 0,
-            total: 0,
-            measured: None,
-            nearest: NO_ALARM,
-            estimator: Estimator::default(),
-        });
+        self.streams.push(new);
+        self.streams.len() - 1
+    }
+
+    /// Of the streams that pass the `test`, the first in the queue after this ticket.
+    fn next_after(&self, ticket: u64, test: impl Fn(&Stream) -> bool) -> Option<usize> {
+        let later = (self.streams.iter().enumerate())
+            .filter(|(_, stream)| test(stream) && stream.ticket > ticket);
+        let (index, _) = later.min_by_key(|(_, stream)| stream.ticket)?;
+        Some(index)
     }
 
     /// Finds a meter for each active stream that could now have one.
     fn schedule(&mut self) {
-        for index in 0..self.streams.len() {
+        let could_use_one =
+            |it: &Stream| it.active && matches!(it.supply, Supply::Unasked | Supply::Waiting);
+        let mut ticket = 0;
+        while let Some(index) = self.next_after(ticket, could_use_one) {
             let stream = &self.streams[index];
-            let worth_asking = match stream.supply {
-                Supply::Unasked => stream.active,
-                Supply::Waiting => stream.active && self.idle_holder().is_some(),
-                _ => false,
-            };
-            if worth_asking {
-                self.streams[index].supply = self.ask(self.streams[index].event);
+            ticket = stream.ticket;
+            if !stream.is_waiting() || self.idle_holder().is_some() {
+                self.streams[index].supply = self.ask(stream.event);
                 if self.streams[index].is_metered() {
                     self.streams[index].estimator.begin_turn();
                 }
@@ -325,12 +373,10 @@ impl Multiplexer {
     ///
     /// An alarm that is too early stays: it costs one needless exit at most, where
     /// moving it would cost a system call at every context switch in the guest.
-    pub(crate) fn set_alarms(&mut self, distances: impl Iterator<Item = (Event, u64)>) {
-        // No alarm is further away, so a counter that only counts has no say.
-        for (event, distance) in distances.filter(|&(_, distance)| distance < NO_ALARM) {
-            if let Some(stream) = self.streams.iter_mut().find(|stream| stream.event == event) {
-                stream.nearest = stream.nearest.min(distance);
-            }
+    pub(crate) fn set_alarms(&mut self, distances: impl Iterator<Item = (StreamId, u64)>) {
+        for (id, distance) in distances {
+            let stream = &mut self.streams[id.0];
+            stream.nearest = stream.nearest.min(distance);
         }
         for stream in &mut self.streams {
             let distance = std::mem::replace(&mut stream.nearest, NO_ALARM);
@@ -376,20 +422,24 @@ impl Multiplexer {
 
     fn sweep(&mut self) {
         self.full_at = None;
-        self.streams.retain_mut(|stream| {
+        for stream in self.streams.iter_mut().filter(|it| !it.has_expired()) {
             stream.idle_sweeps += u8::from(!stream.active);
-            if matches!(stream.supply, Supply::Starved) {
+            if stream.has_expired() || matches!(stream.supply, Supply::Starved) {
                 stream.supply = Supply::Unasked;
             }
-            stream.idle_sweeps <= IDLE_SWEEPS
-        });
+        }
+        while self.streams.pop_if(|last| last.has_expired()).is_some() {}
     }
 
     /// Sends the streams that have had their turn to the back of the queue.
     fn rotate(&mut self) {
-        self.streams.sort_by_key(Stream::is_metered);
+        while let Some(index) = self.next_after(0, Stream::is_metered) {
+            self.tickets += 1;
+            let stream = &mut self.streams[index];
+            (stream.supply, stream.ticket) = (Supply::Unasked, self.tickets);
+        }
         for stream in &mut self.streams {
-            if matches!(stream.supply, Supply::Metered { .. } | Supply::Waiting) {
+            if matches!(stream.supply, Supply::Waiting) {
                 stream.supply = Supply::Unasked;
             }
         }

@@ -62,6 +62,7 @@ impl Vpmu {
     pub fn set_allowance(&mut self, allowance: Allowance) {
         self.bank.advance(&mut self.mux);
         self.mux.set_allowance(allowance);
+        self.bank.is_stale = true;
         self.reprogram();
     }
 
@@ -82,7 +83,7 @@ impl Vpmu {
         self.model
             .write(&mut self.bank, &mut self.store, msr, value)?;
         self.reprogram();
-        self.restarted |= !self.model.is_frozen();
+        self.restarted |= self.bank.enabled() != 0;
         Ok(())
     }
 
@@ -136,9 +137,10 @@ impl Vpmu {
         let retry = self.interrupt(now, sink)?;
         self.bank.hold_the_rest();
         self.mux.set_alarms(self.bank.distances());
-        self.mux.gate.charge(self.bank.running.into(), now);
+        self.mux.gate.charge(self.bank.running().into(), now);
         let deadline = retry.into_iter().chain(self.mux.next_tick(now)).min();
-        let is_at_rest = self.bank.running == 0 && !self.is_tracing && !self.bank.wants_interrupt();
+        let is_at_rest =
+            self.bank.running() == 0 && !self.is_tracing && !self.bank.wants_interrupt();
         self.at_rest_until = deadline.filter(|_| is_at_rest);
         Ok(deadline)
     }
@@ -188,8 +190,7 @@ impl Vpmu {
 
     fn reprogram(&mut self) {
         self.at_rest_until = None;
-        self.bank
-            .program(&mut self.mux, |id| self.model.program(id));
+        self.bank.reprogram(&mut self.mux);
         self.is_tracing = !self.store.rings().is_empty() && self.mux.admits_trace();
     }
 
@@ -210,7 +211,7 @@ impl Vpmu {
                 self.bank.advance(&mut self.mux);
                 self.bank.mark_signalled();
                 self.pacer.raised(now, sink.raise()?);
-                self.model.interrupting();
+                self.model.interrupting(&mut self.bank);
                 self.reprogram();
                 Ok(None)
             }
@@ -228,15 +229,11 @@ impl Followed for Vpmu {
     }
 
     fn counted_rings(&self) -> Rings {
-        let counted = self
-            .bank
-            .events()
-            .filter(|&event| self.mux.is_metered(event));
-        counted.map(|event| event.rings).collect()
+        self.mux.metered_rings()
     }
 
     fn headroom(&self, ring: Rings, memory: &dyn LinearMemory) -> Headroom {
-        let instructions = follow::nearest(self.bank.distances(), ring);
+        let instructions = follow::nearest(self.bank.distances(), &self.mux, ring);
         let is_traced = self.traced_rings().contains(ring);
         let records = is_traced
             .then(|| self.store.distance_to_interrupt(memory))

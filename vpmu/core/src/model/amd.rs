@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use super::select::EventSelect;
 use super::{Fault, Model, index_from};
-use crate::bank::{Bank, Program};
+use crate::bank::Bank;
 use crate::event::{Architectural, Vendor};
 use crate::layout::{CounterId, Layout};
 use crate::store::BranchStore;
@@ -49,7 +49,7 @@ enum Register {
 pub(super) struct Amd {
     layout: Layout,
     selects: [EventSelect; MAX_GENERAL as usize],
-    global_control: u64,
+    counter_bits: u64,
 }
 
 impl Amd {
@@ -57,8 +57,7 @@ impl Amd {
         Self {
             layout,
             selects: Default::default(),
-            // At reset all are enabled, for software that does not know PerfMonV2.
-            global_control: layout.counter_bits(),
+            counter_bits: layout.counter_bits(),
         }
     }
 
@@ -84,7 +83,7 @@ impl Model for Amd {
         Ok(match self.decode(msr)? {
             Register::Select(index) => self.selects[usize::from(index)].0,
             Register::Counter(index) => bank.value(CounterId::General(index)).ok_or(Fault)?,
-            Register::GlobalControl => self.global_control,
+            Register::GlobalControl => bank.enabled(),
             Register::GlobalStatus => bank.status(),
             Register::StatusClear | Register::StatusSet => 0,
         })
@@ -97,15 +96,17 @@ impl Model for Amd {
         msr: u32,
         value: u64,
     ) -> Result<(), Fault> {
-        let counters = value & self.layout.counter_bits();
+        let counters = value & self.counter_bits;
         match self.decode(msr)? {
             Register::Select(index) => {
                 let select = EventSelect(value & EventSelect::AMD_VALID);
                 self.selects[usize::from(index)] = select;
-                bank.switch(CounterId::General(index), select.is_enabled());
+                let id = CounterId::General(index);
+                bank.set_program(id, select.program(Vendor::Amd, &EVENTS));
+                bank.switch(id, select.is_enabled());
             }
             Register::Counter(index) => bank.set_value(CounterId::General(index), value),
-            Register::GlobalControl => self.global_control = counters,
+            Register::GlobalControl => bank.enable(counters),
             Register::GlobalStatus => {}
             Register::StatusClear => bank.clear_status(counters),
             Register::StatusSet => bank.set_status(counters),
@@ -115,18 +116,5 @@ impl Model for Amd {
 
     fn rdpmc_counter(&self, index: u32) -> Option<CounterId> {
         u8::try_from(index).ok().map(CounterId::General)
-    }
-
-    fn program(&self, id: CounterId) -> Option<Program> {
-        match id {
-            CounterId::General(index) if self.global_control & id.bit() != 0 => {
-                self.selects[usize::from(index)].program(Vendor::Amd, &EVENTS)
-            }
-            _ => None,
-        }
-    }
-
-    fn is_frozen(&self) -> bool {
-        self.global_control == 0
     }
 }

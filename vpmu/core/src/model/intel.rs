@@ -134,7 +134,7 @@ pub(super) struct Intel {
     layout: Layout,
     selects: [EventSelect; MAX_GENERAL as usize],
     fixed_control: FixedControl,
-    global_control: u64,
+    counter_bits: u64,
     debug_control: DebugControl,
 }
 
@@ -144,8 +144,7 @@ impl Intel {
             layout,
             selects: Default::default(),
             fixed_control: FixedControl::default(),
-            // At reset the general counters are enabled, for software that knows version 1 only.
-            global_control: (1 << layout.general) - 1,
+            counter_bits: layout.counter_bits(),
             debug_control: DebugControl::default(),
         }
     }
@@ -178,7 +177,7 @@ impl Model for Intel {
             Register::Select(index) => self.selects[usize::from(index)].0,
             Register::NarrowCounter(id) | Register::Counter(id) => bank.value(id).ok_or(Fault)?,
             Register::FixedControl => self.fixed_control.0,
-            Register::GlobalControl => self.global_control,
+            Register::GlobalControl => bank.enabled(),
             Register::GlobalStatus => bank.status(),
             Register::StatusClear => 0,
             Register::DebugControl => self.debug_control.bits(),
@@ -203,16 +202,24 @@ impl Model for Intel {
         };
         match self.decode(msr)? {
             Register::Select(index) => {
-                self.selects[usize::from(index)].0 = within(EventSelect::INTEL_VALID)?;
+                let select = EventSelect(within(EventSelect::INTEL_VALID)?);
+                self.selects[usize::from(index)] = select;
+                bank.set_program(
+                    CounterId::General(index),
+                    select.program(Vendor::Intel, &EVENTS),
+                );
             }
             Register::NarrowCounter(id) => bank.set_value(id, i64::from(value as i32) as u64),
             Register::Counter(id) => bank.set_value(id, within(COUNTER_MASK)?),
             Register::FixedControl => {
                 self.fixed_control.0 = within(FixedControl::valid_bits(self.layout.fixed))?;
+                for index in 0..self.layout.fixed {
+                    bank.set_program(CounterId::Fixed(index), self.fixed_control.program(index));
+                }
             }
-            Register::GlobalControl => self.global_control = within(self.layout.counter_bits())?,
+            Register::GlobalControl => bank.enable(within(self.counter_bits)?),
             Register::StatusClear => {
-                bank.clear_status(within(self.layout.counter_bits() | OTHER_STATUS)?);
+                bank.clear_status(within(self.counter_bits | OTHER_STATUS)?);
             }
             Register::DebugControl => {
                 let absent = if self.layout.has_branch_trace() {
@@ -238,23 +245,9 @@ impl Model for Intel {
         }
     }
 
-    fn program(&self, id: CounterId) -> Option<Program> {
-        match id {
-            _ if self.global_control & id.bit() == 0 => None,
-            CounterId::General(index) => {
-                self.selects[usize::from(index)].program(Vendor::Intel, &EVENTS)
-            }
-            CounterId::Fixed(index) => self.fixed_control.program(index),
-        }
-    }
-
-    fn is_frozen(&self) -> bool {
-        self.global_control == 0
-    }
-
-    fn interrupting(&mut self) {
+    fn interrupting(&self, bank: &mut Bank) {
         if self.debug_control.contains(DebugControl::FREEZE_ON_PMI) {
-            self.global_control = 0;
+            bank.enable(0);
         }
     }
 }

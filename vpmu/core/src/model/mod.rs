@@ -4,7 +4,7 @@ pub(crate) mod amd;
 pub(crate) mod intel;
 mod select;
 
-use crate::bank::{Bank, Program};
+use crate::bank::Bank;
 use crate::event::{Architectural, EventKind, Vendor};
 use crate::layout::{CounterId, Layout};
 use crate::store::BranchStore;
@@ -27,14 +27,8 @@ pub(crate) trait Model {
     /// The counter that RDPMC means by this index, were the PMU to have it.
     fn rdpmc_counter(&self, index: u32) -> Option<CounterId>;
 
-    /// What the counter does under the present registers; `None` if it is stopped.
-    fn program(&self, id: CounterId) -> Option<Program>;
-
-    /// Whether the global control register stops every counter.
-    fn is_frozen(&self) -> bool;
-
     /// The PMU is raising its interrupt.
-    fn interrupting(&mut self) {}
+    fn interrupting(&self, _: &mut Bank) {}
 }
 
 pub(crate) fn new(layout: Layout) -> Box<dyn Model> {

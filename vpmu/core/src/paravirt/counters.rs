@@ -6,13 +6,13 @@ use super::MAX_COUNTERS;
 use super::abi::Reading;
 use crate::event::{Event, Rings};
 use crate::follow::Retired;
-use crate::mux::Multiplexer;
+use crate::mux::{Multiplexer, StreamId};
 
 #[derive(Clone, Copy)]
 pub(super) struct Program {
-    pub(super) wanted: Option<Event>,
-    /// `None` if it cannot or may not be counted, so that all its time is missed.
     pub(super) event: Option<Event>,
+    /// `None` if it cannot or may not be counted, so that all its time is missed.
+    pub(super) stream: Option<StreamId>,
     /// The count at which it interrupts, or 0.
     pub(super) period: u64,
     /// The counters without which it does not count.
@@ -24,7 +24,7 @@ pub(super) struct Counters {
     pub(super) programs: [Option<Program>; MAX_COUNTERS as usize],
     pub(super) readings: [Reading; MAX_COUNTERS as usize],
     len: usize,
-    /// How many have an event.
+    /// How many have a stream.
     pub(super) admitted: u8,
     /// The running counters whose events have no meter, and those that have and whose peers have too.
     unmetered: u32,
@@ -68,21 +68,19 @@ impl Counters {
         }
     }
 
-    /// Gives each started counter its event, as far as the allowance goes.
+    /// Gives each started counter its stream, as far as the allowance goes.
     pub(super) fn ration(&mut self, mux: &mut Multiplexer) {
         self.admitted = 0;
         for program in self.programs[..self.len].iter_mut().flatten() {
-            program.event = program
-                .wanted
-                .filter(|&event| mux.admits(event, self.admitted));
-            self.admitted += u8::from(program.event.is_some());
+            let admitted = (program.event).filter(|&event| mux.admits(event, self.admitted));
+            program.stream = admitted.map(|event| mux.want(event));
+            self.admitted += u8::from(admitted.is_some());
         }
     }
 
-    pub(super) fn events(&self) -> impl Iterator<Item = Event> + Clone {
-        self.programs[..self.len]
-            .iter()
-            .filter_map(|program| program.as_ref()?.event)
+    pub(super) fn events(&self) -> impl Iterator<Item = Event> {
+        self.running()
+            .filter_map(|(_, program)| program.stream.and(program.event))
     }
 
     fn running(&self) -> impl Iterator<Item = (usize, &Program)> {
@@ -102,7 +100,7 @@ impl Counters {
     pub(super) fn review(&mut self, mux: &Multiplexer) {
         let failing = self
             .running()
-            .filter(|(_, program)| !program.event.is_some_and(|event| mux.is_metered(event)));
+            .filter(|(_, program)| !program.stream.is_some_and(|it| mux.is_metered(it)));
         self.unmetered = failing.fold(0, |mask, (index, _)| mask | 1 << index);
         self.metered = self.without(self.unmetered);
     }
@@ -118,7 +116,7 @@ impl Counters {
         let elapsed = now.saturating_duration_since(since).as_nanos() as u64;
         let (mut growths, mut failing) = ([0; MAX_COUNTERS as usize], 0);
         for (index, program) in self.running() {
-            match program.event.and_then(|event| mux.measured(event)) {
+            match program.stream.and_then(|stream| mux.measured(stream)) {
                 Some(growth) => growths[index] = growth,
                 None => failing |= 1 << index,
             }
@@ -169,17 +167,14 @@ impl Counters {
         !self.are_paused && self.running().any(is_due)
     }
 
-    /// For each counter that is counting towards an interrupt: its event, and how many more it takes.
-    pub(super) fn distances(&self) -> impl Iterator<Item = (Event, u64)> {
+    /// For each counter that is counting towards an interrupt: its stream, and how many more events it takes.
+    pub(super) fn distances(&self) -> impl Iterator<Item = (StreamId, u64)> {
         let counting = self
             .running()
             .filter(|(index, _)| self.counting() >> index & 1 != 0);
         counting.filter_map(|(index, program)| {
             let distance = program.period.saturating_sub(self.readings[index].count);
-            program
-                .event
-                .filter(|_| distance > 0)
-                .map(|event| (event, distance))
+            program.stream.zip((distance > 0).then_some(distance))
         })
     }
 }

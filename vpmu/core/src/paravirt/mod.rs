@@ -91,7 +91,7 @@ impl<R: GuestRam> Paravirt<R> {
 
     fn reprogram(&mut self) {
         self.counters.ration(&mut self.mux);
-        self.mux.activate(self.counters.events());
+        self.mux.activate();
         self.counters.review(&self.mux);
         if self
             .trace
@@ -225,15 +225,14 @@ impl<R: GuestRam> Followed for Paravirt<R> {
     }
 
     fn counted_rings(&self) -> Rings {
-        let counted = self.counters.events().filter(|_| !self.counters.are_paused);
-        counted
-            .filter(|&event| self.mux.is_metered(event))
-            .map(|event| event.rings)
-            .collect()
+        match self.counters.are_paused {
+            true => Rings::empty(),
+            false => self.mux.metered_rings(),
+        }
     }
 
     fn headroom(&self, ring: Rings, _: &dyn LinearMemory) -> Headroom {
-        let instructions = follow::nearest(self.counters.distances(), ring);
+        let instructions = follow::nearest(self.counters.distances(), &self.mux, ring);
         let records = self.trace.as_ref().and_then(Trace::distance_to_interrupt);
         Headroom {
             instructions,
@@ -283,8 +282,8 @@ fn obey(
                 return Err(Refusal::Invalid);
             }
             let program = Program {
-                wanted: event.ok(),
-                event: None,
+                event: event.ok(),
+                stream: None,
                 period: start.period,
                 peers: start.peers,
             };

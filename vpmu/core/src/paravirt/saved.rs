@@ -52,7 +52,7 @@ impl<R: GuestRam> Paravirt<R> {
         self.counters.advance(&mut self.mux, now);
         let counter = |(reading, program): (&Reading, &Option<Program>)| SavedCounter {
             program: program.map(|program| SavedProgram {
-                event: program.wanted.map(|event| event.to_string()),
+                event: program.event.map(|event| event.to_string()),
                 period: program.period,
                 peers: program.peers,
             }),
@@ -89,8 +89,8 @@ impl<R: GuestRam> Paravirt<R> {
             if let Some(program) = &counter.program {
                 let parse = |name| Event::parse(name, self.vendor).ok_or(Fault);
                 counters.programs[index] = Some(Program {
-                    wanted: program.event.as_deref().map(parse).transpose()?,
-                    event: None,
+                    event: program.event.as_deref().map(parse).transpose()?,
+                    stream: None,
                     period: program.period,
                     peers: program.peers,
                 });
