@@ -21,6 +21,9 @@
 #define MSR_STATUS_SET     0xc0000303
 #define ALL_COUNTERS       MAKE_64BIT_MASK(0, PMU_COUNTERS)
 
+/* Silicon has no such leaf. */
+#define LEAF_ALL_RETIRED 0x4f000000
+
 #define SELECT_USER       BIT_ULL(16)
 #define SELECT_KERNEL     BIT_ULL(17)
 #define SELECT_INTERRUPT  BIT_ULL(20)
@@ -319,4 +322,15 @@ bool pmu_rdpmc(CPUX86State *env, uint32_t index, uint64_t *value)
 {
     return index < PMU_COUNTERS &&
            pmu_rdmsr(env, MSR_CORE_PAIRS + 2 * index + 1, value);
+}
+
+/* For benchmarks: a counter misses whatever runs while perf has the PMU stopped. */
+void pmu_cpuid(CPUX86State *env, uint32_t leaf, uint32_t *eax, uint32_t *edx)
+{
+    if (leaf == LEAF_ALL_RETIRED) {
+        uint64_t total = all_retired(&env->pmu);
+
+        *eax = total;
+        *edx = total >> 32;
+    }
 }

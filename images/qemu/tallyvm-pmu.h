@@ -75,4 +75,7 @@ bool pmu_rdmsr(CPUArchState *env, uint32_t msr, uint64_t *value);
 bool pmu_wrmsr(CPUArchState *env, uint32_t msr, uint64_t value);
 bool pmu_rdpmc(CPUArchState *env, uint32_t index, uint64_t *value);
 
+/* Leaves the answer alone if the leaf is not the PMU's. */
+void pmu_cpuid(CPUArchState *env, uint32_t leaf, uint32_t *eax, uint32_t *edx);
+
 #endif
