@@ -92,8 +92,8 @@ static unsigned long pages_of(const struct vpmu_trace *trace)
 
 static void uncharge(struct vpmu_trace *trace)
 {
-	atomic_long_sub(pages_of(trace), &trace->user->locked_vm);
-	free_uid(trace->user);
+	atomic_long_sub(pages_of(trace), &trace->payer->user->locked_vm);
+	put_cred(trace->payer);
 }
 
 static void give_trace(struct vpmu_set *set, void *trace)
@@ -122,8 +122,8 @@ int vpmu_trace_create(struct vpmu_set *set, struct vpmu_trace *trace,
 	trace->capacity = config->capacity;
 	trace->threshold = config->threshold;
 	trace->rings = config->rings;
-	trace->user = get_current_user();
-	if (atomic_long_add_return(pages_of(trace), &trace->user->locked_vm) <= limit ||
+	trace->payer = get_current_cred();
+	if (atomic_long_add_return(pages_of(trace), &trace->payer->user->locked_vm) <= limit ||
 	    capable(CAP_IPC_LOCK))
 		trace->records = vmalloc_user(pages_of(trace) << PAGE_SHIFT);
 	if (!trace->records) {

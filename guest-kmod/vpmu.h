@@ -154,7 +154,7 @@ extern const struct attribute_group *vpmu_attr_groups[];
  * @dropped: records for which there was no room
  * @follows_task: as for a counter
  * @mailbox: its session's
- * @user: who is charged for it
+ * @payer: whose user is charged for it
  */
 struct vpmu_trace {
 	struct vpmu_record *records;
@@ -166,7 +166,7 @@ struct vpmu_trace {
 	u64 dropped;
 	bool follows_task;
 	struct vpmu_mailbox *mailbox;
-	struct user_struct *user;
+	const struct cred *payer;
 };
 
 int vpmu_trace_create(struct vpmu_set *set, struct vpmu_trace *trace,

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The file: its calls, and its mapping. */
 
+#include <linux/cred.h>
 #include <linux/fs.h>
 #include <linux/mm.h>
 #include <linux/module.h>
@@ -32,8 +33,8 @@ static void free_pages_of(struct vh_session *session)
 {
 	vfree(session->page);
 	session->page = NULL;
-	atomic_long_sub(session->pages, &session->payer->locked_vm);
-	free_uid(session->payer);
+	atomic_long_sub(session->pages, &session->payer->user->locked_vm);
+	put_cred(session->payer);
 }
 
 /* The user pays, not the process, which could hand the file on and exit. */
@@ -44,8 +45,8 @@ static int allocate_pages(struct vh_session *session, u32 records)
 
 	session->records = records;
 	session->pages = size >> PAGE_SHIFT;
-	session->payer = get_current_user();
-	locked = atomic_long_add_return(session->pages, &session->payer->locked_vm);
+	session->payer = get_current_cred();
+	locked = atomic_long_add_return(session->pages, &session->payer->user->locked_vm);
 	if (locked <= rlimit(RLIMIT_MEMLOCK) >> PAGE_SHIFT || capable(CAP_IPC_LOCK))
 		session->page = vmalloc_user(size);
 	if (session->page)

@@ -61,7 +61,7 @@ struct vh_session {
 	u64 waited_ns;
 
 	struct vpmu_host_page *page;
-	struct user_struct *payer;
+	const struct cred *payer;
 	unsigned long pages;
 	u32 records;
 	u64 head;
