@@ -66,7 +66,10 @@ impl Watcher {
         (self.process.wait().unwrap().code(), &self.said)
     }
 
+    /// Twice, as `timeout` does.
     fn interrupt(&mut self) {
+        self.signal(Signal::SIGINT);
+        std::thread::sleep(Duration::from_millis(1));
         self.signal(Signal::SIGINT);
         let (status, said) = self.wait();
         assert_eq!(status, Some(0), "{said}");

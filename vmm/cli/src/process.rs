@@ -2,8 +2,12 @@
 
 use std::fs;
 use std::io::{self, Write};
+use std::time::Duration;
 
 use anyhow::Context;
+
+/// A signal so soon after another is no second request: `timeout` sends each twice.
+pub(crate) const ECHO: Duration = Duration::from_millis(500);
 
 /// Unlike `print!`, this does not panic before `| head`.
 pub(crate) fn print(text: &str) -> anyhow::Result<()> {

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use signal_hook::flag;
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
 
-use crate::process::fatal_signals;
+use crate::process::{ECHO, fatal_signals};
 
 pub(crate) struct Until {
     signalled: Arc<AtomicBool>,
@@ -18,11 +20,17 @@ impl Until {
     /// A second signal ends the process at once.
     pub(crate) fn signalled() -> anyhow::Result<Self> {
         let signalled = Arc::<AtomicBool>::default();
-        for signal in fatal_signals() {
-            flag::register_conditional_default(signal, signalled.clone())
-                .and_then(|_| flag::register(signal, signalled.clone()))
-                .context("cannot catch signals")?;
-        }
+        let mut signals = Signals::new(fatal_signals()).context("cannot catch signals")?;
+        let flag = signalled.clone();
+        thread::spawn(move || {
+            let mut first = None;
+            for signal in &mut signals {
+                flag.store(true, Ordering::Relaxed);
+                if first.get_or_insert_with(Instant::now).elapsed() > ECHO {
+                    let _ = emulate_default_handler(signal);
+                }
+            }
+        });
         let deadline = None;
         Ok(Self {
             signalled,

@@ -11,6 +11,7 @@ use tallyvm_machine::control::{Answer, Client, Request};
 use tallyvm_machine::{Config, Exit, Handle};
 
 use super::{End, Event, Run, duplicate};
+use crate::process::ECHO;
 use crate::run::TIME_TO_SHUT_DOWN;
 use crate::run::guest::Kind;
 use crate::run::profiling::{OwnRecording, Profiled};
@@ -57,6 +58,7 @@ impl Run<'_> {
             (self.guest.args.timeout).and_then(|timeout| Instant::now().checked_add(timeout));
         // Who has pressed the power button.
         let mut asked_by = None;
+        let mut asked_at = Instant::now();
         let outcome = loop {
             let left = deadline.map_or(Duration::MAX, |at| {
                 at.saturating_duration_since(Instant::now())
@@ -73,8 +75,9 @@ impl Run<'_> {
                 Ok(Event::Interrupt(outcome)) => match self.grace_for(&outcome) {
                     Some(grace) if asked_by.is_none() && machine.press_power_button().is_ok() => {
                         deadline = Some(Instant::now() + grace.min(left));
-                        asked_by = Some(outcome);
+                        (asked_by, asked_at) = (Some(outcome), Instant::now());
                     }
+                    Some(_) if asked_by.is_some() && asked_at.elapsed() < ECHO => {}
                     _ => break outcome,
                 },
                 Err(_) => {
