@@ -159,6 +159,18 @@ pub(crate) fn a_restore_takes_a_fresh_lease() {
         ),
         &["counters = 3"],
     );
+
+    // Its tenant leads it to a broker in the usual place, as `--tenant` would.
+    let (home, socket) = (broker.file(""), "/run/tallyvm-broker");
+    let link = format!(
+        "mkdir -p {socket}; mount --bind {} {socket}",
+        home.display()
+    );
+    let restore = format!("tallyvm run --restore {}", first.display());
+    assert_refused(
+        &format!("unshare --mount sh -c '{link}; {restore}'"),
+        &["counters = 3"],
+    );
 }
 
 fn start_counting(guest: &mut Guest) {

@@ -69,7 +69,7 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         );
     }
     let claim = Claim::new(args.name.clone())?;
-    let broker = Broker::find(args)?;
+    let broker = Broker::find(&guest)?;
     let lease = (broker
         .as_ref()
         .map(|broker| broker.join(&guest, claim.name())))

@@ -17,7 +17,6 @@ use tallyvm_machine::control::Name;
 use vpmu_lease::protocol::Applicant;
 use vpmu_lease::{Connection, Connector, Lease};
 
-use super::Args;
 use super::guest::Guest;
 use crate::places;
 
@@ -33,9 +32,14 @@ pub(super) struct Broker {
     is_relayed: bool,
 }
 
+fn tenant_of<'a>(guest: &'a Guest) -> Option<&'a str> {
+    (guest.args.tenant.as_deref()).or_else(|| guest.snapshot.as_ref()?.tenant())
+}
+
 impl Broker {
     /// `None` if the VM runs under the built-in limits.
-    pub(super) fn find(args: &Args) -> anyhow::Result<Option<Self>> {
+    pub(super) fn find(guest: &Guest) -> anyhow::Result<Option<Self>> {
+        let args = guest.args;
         let required = places::required_broker()?;
         let is_relayed = args.broker_relay && required.is_none();
         let is_required = required.is_some() || is_relayed;
@@ -52,7 +56,10 @@ impl Broker {
             (Some(required), _) => required,
             (None, Some(named)) => named.clone(),
             (None, None) if args.tenant.is_some() => places::usual_broker()?,
-            (None, None) => return Ok(None),
+            (None, None) => match places::usual_broker() {
+                Ok(usual) if tenant_of(guest).is_some() && usual.exists() => usual,
+                _ => return Ok(None),
+            },
         };
         Ok(Some(Self {
             socket,
@@ -68,11 +75,7 @@ impl Broker {
             false => Box::new(move || Connection::dial(&socket)),
         };
         let applicant = Applicant {
-            tenant: guest
-                .args
-                .tenant
-                .clone()
-                .or_else(|| Some(guest.snapshot.as_ref()?.tenant()?.into())),
+            tenant: tenant_of(guest).map(Into::into),
             vm: name.to_string(),
             vcpus: guest.args.cpus,
         };
