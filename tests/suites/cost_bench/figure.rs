@@ -22,6 +22,7 @@ impl Figure {
             };
             Cost {
                 instructions: nth(|cost| cost.instructions),
+                counted: nth(|cost| cost.counted),
                 cycles: nth(|cost| cost.cycles),
                 seconds: nth(|cost| cost.seconds),
                 nmis: nth(|cost| cost.nmis),
@@ -34,17 +35,17 @@ impl Figure {
         }
     }
 
-    pub(crate) const HEADINGS: &str =
-        "instructions   spread  ratio    exits  to user  microseconds   spread      cycles";
+    pub(crate) const HEADINGS: &str = "instructions   spread  ratio     counted  ratio    exits  to user  microseconds   spread      cycles";
 
-    /// `peer` is the peer's instructions.
-    pub(crate) fn row(&self, peer: f64) -> String {
+    pub(crate) fn row(&self, peer: Option<&Cost>) -> String {
         let Self { median, spread } = self;
         let row = format!(
-            "{:12.0} {:8.0} {:6.3} {:8.2} {:8.2} {:13.0} {:8.0} {:11.0}",
+            "{:12.0} {:8.0} {:6.3} {:11.0} {:6.3} {:8.2} {:8.2} {:13.0} {:8.0} {:11.0}",
             median.instructions,
             spread.instructions,
-            median.instructions / peer,
+            self.ratio(peer, |cost| cost.instructions),
+            median.counted,
+            self.ratio(peer, |cost| cost.counted),
             median.exits,
             median.user_exits,
             1e6 * median.seconds,
@@ -54,15 +55,21 @@ impl Figure {
         row.replace("NaN", "  -")
     }
 
-    pub(crate) fn json(&self, peer: f64) -> Value {
+    pub(crate) fn json(&self, peer: Option<&Cost>) -> Value {
         let both = |field: fn(&Cost) -> f64| json!({ "median": field(&self.median), "spread": field(&self.spread) });
         json!({
             "instructions": both(|cost| cost.instructions),
+            "counted_instructions": both(|cost| cost.counted),
             "cycles": both(|cost| cost.cycles),
             "seconds": both(|cost| cost.seconds),
             "exits": self.median.exits,
             "exits_to_user_space": self.median.user_exits,
-            "ratio": self.median.instructions / peer,
+            "ratio": self.ratio(peer, |cost| cost.instructions),
+            "counted_ratio": self.ratio(peer, |cost| cost.counted),
         })
+    }
+
+    fn ratio(&self, peer: Option<&Cost>, field: fn(&Cost) -> f64) -> f64 {
+        field(&self.median) / peer.map_or(f64::NAN, field)
     }
 }

@@ -98,17 +98,17 @@ fn main() -> ExitCode {
 #[derive(Default)]
 struct Results {
     json: Map<String, Value>,
-    /// The peer's instructions, by work.
-    peer: HashMap<String, f64>,
+    /// By work.
+    peer: HashMap<String, Cost>,
 }
 
 impl Results {
     fn add(&mut self, subject: &str, work: &str, costs: &[Cost]) {
         let figure = Figure::of(costs);
         if subject == PEER {
-            self.peer.insert(work.into(), figure.median.instructions);
+            self.peer.insert(work.into(), figure.median);
         }
-        let peer = self.peer.get(work).copied().unwrap_or(f64::NAN);
+        let peer = self.peer.get(work);
         println!("{subject:14} {work:12} {}", figure.row(peer));
         self.json.entry(subject).or_insert(json!({}))[work] = figure.json(peer);
     }
@@ -169,9 +169,8 @@ fn costs() {
 }
 
 fn measure(name: &str, vmm: &str, results: &mut Results) {
-    let is_profiled = name == "profiler";
-    let mut subject = Subject::boot(vmm, !is_profiled);
-    if is_profiled {
+    let mut subject = Subject::boot(vmm);
+    if name == "profiler" {
         let plain = Figure::of(&subject.measure("", "spin")).median;
         let period = (HOST_PERIOD * 1e6) as u64 + 3;
         let _recorder = Watcher::record(&format!("bench -e instructions -c {period}"));

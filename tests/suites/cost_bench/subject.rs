@@ -16,11 +16,15 @@ const LONGER_ON_SILICON: u32 = 50;
 const FEWEST_SPINS: u64 = 40;
 const LARGER: u64 = 4;
 const REPEATS: usize = 3;
+/// The lab's CPUID leaf with all that its CPU has retired.
+const ALL_RETIRED: u32 = 0x4f00_0000;
 
 /// What was spent.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Cost {
     pub(crate) instructions: f64,
+    /// Those of them that a counter saw. It stands still while perf reprograms the PMU.
+    pub(crate) counted: f64,
     pub(crate) cycles: f64,
     pub(crate) exits: f64,
     pub(crate) user_exits: f64,
@@ -32,6 +36,7 @@ impl Cost {
     pub(crate) fn zip(self, other: Self, join: impl Fn(f64, f64) -> f64) -> Self {
         Self {
             instructions: join(self.instructions, other.instructions),
+            counted: join(self.counted, other.counted),
             cycles: join(self.cycles, other.cycles),
             exits: join(self.exits, other.exits),
             user_exits: join(self.user_exits, other.user_exits),
@@ -58,24 +63,30 @@ impl Div<f64> for Cost {
 }
 
 /// Counts in the calling thread, and in whatever that starts from now on.
-fn inherited(kind: u32, config: u64, in_guest: bool) -> Option<Event> {
+fn inherited(kind: u32, config: u64) -> Option<Event> {
     let mut attributes = vpmu_perf::attributes(kind, config);
     attributes.set_inherit(1);
     attributes.set_pinned(1);
-    attributes.set_exclude_guest((!in_guest).into());
     Event::open(attributes, Scope::Caller).ok()
 }
 
 fn tracepoint(name: &str) -> Option<Event> {
     let id = std::fs::read_to_string(format!("/sys/kernel/tracing/events/kvm/{name}/id")).ok()?;
-    let event = inherited(abi::PERF_TYPE_TRACEPOINT, id.trim().parse().ok()?, true)?;
+    let event = inherited(abi::PERF_TYPE_TRACEPOINT, id.trim().parse().ok()?)?;
     event.set_enabled(false).ok().map(|()| event)
+}
+
+/// A steady lab has one CPU, so this misses nothing.
+fn all_retired() -> Option<f64> {
+    let leaf = Flavour::current().map(|_| std::arch::x86_64::__cpuid(ALL_RETIRED))?;
+    Some((u64::from(leaf.edx) << 32 | u64::from(leaf.eax)) as f64)
 }
 
 pub(crate) struct Subject {
     vmm: Child,
     stdout: BufReader<ChildStdout>,
     instructions: Option<Event>,
+    retired_before: f64,
     cycles: Option<Event>,
     exits: [Option<Event>; 2],
     /// From the launch to the guest's first command.
@@ -83,15 +94,15 @@ pub(crate) struct Subject {
 }
 
 impl Subject {
-    /// `vmm` runs the command that follows it in a guest. Without `in_guest`, only the host counts.
-    pub(crate) fn boot(vmm: &str, in_guest: bool) -> Self {
-        let hardware = |event: u32| inherited(abi::PERF_TYPE_HARDWARE, event.into(), in_guest);
+    /// `vmm` runs the command that follows it in a guest.
+    pub(crate) fn boot(vmm: &str) -> Self {
+        let hardware = |event: u32| inherited(abi::PERF_TYPE_HARDWARE, event.into());
         let instructions = hardware(abi::PERF_COUNT_HW_INSTRUCTIONS);
         // The lab's are made up, and would cost a counter.
         let cycles =
             (Flavour::current().is_none()).then(|| hardware(abi::PERF_COUNT_HW_CPU_CYCLES));
         let exits = ["kvm_exit", "kvm_userspace_exit"].map(tracepoint);
-        let start = Instant::now();
+        let (start, retired_before) = (Instant::now(), all_retired().unwrap_or_default());
         let mut command = host::shell(&format!("exec {vmm} -- sh -c 'echo done 0; exec sh'"));
         let mut vmm = command
             .stdin(Stdio::piped())
@@ -104,6 +115,7 @@ impl Subject {
             launch: Cost::default(),
             vmm,
             instructions,
+            retired_before,
             exits,
         };
         subject.launch = subject.await_answer(start);
@@ -129,8 +141,10 @@ impl Subject {
                 .and_then(Event::read)
                 .map_or(f64::NAN, |[count]| count as f64)
         };
+        let counted = count(&self.instructions);
         Cost {
-            instructions: count(&self.instructions),
+            instructions: all_retired().map_or(counted, |all| all - self.retired_before),
+            counted,
             cycles: count(&self.cycles),
             exits: count(&self.exits[0]),
             user_exits: count(&self.exits[1]),
