@@ -9,12 +9,12 @@ use libtest_mimic::{Arguments, Trial};
 use tallyvm_images::lab::Flavour;
 use tallyvm_machine::host::{Kvm, answers_rdpmc, counters, kvm};
 
-use crate::{Guest, KERNELS, host, stock_kernels};
+use crate::{Guest, host, kernels, stock_kernels};
 
 /// Set this to use labs even where KVM is usable.
 const FORCE_LAB: &str = "TALLYVM_TEST_LAB";
 
-/// Set this to one of [`KERNELS`], with `+kmod` for the host's module, to choose the labs' own.
+/// Set this to one of [`stock_kernels`], with `+kmod` for the host's module, to choose the labs' own.
 const LAB_HOST: &str = "TALLYVM_TEST_HOST";
 
 /// Where benchmarks leave their results.
@@ -52,6 +52,8 @@ pub enum Needs {
     StrictKvm,
     /// QEMU, to start a lab of its own.
     Emulator,
+    /// Hardware counters, and a stock kernel other than the default.
+    OtherKernel,
 }
 
 static ANSWERS_RDPMC: LazyLock<bool> = LazyLock::new(|| answers_rdpmc().unwrap_or(false));
@@ -60,7 +62,8 @@ impl Needs {
     fn lack(self) -> Option<&'static str> {
         match self {
             Self::SpareCounters if host::has_module() => Some("needs a host without the module"),
-            Self::Counters | Self::SpareCounters if counters().is_err() => {
+            Self::OtherKernel if stock_kernels().len() < 2 => Some("needs both stock kernels"),
+            Self::Counters | Self::SpareCounters | Self::OtherKernel if counters().is_err() => {
                 Some("needs hardware counters")
             }
             Self::Lab | Self::Rdpmc if Flavour::current().is_none() => {
@@ -135,11 +138,11 @@ fn labs(place: Place) -> Vec<Command> {
         let mut command = Command::new(host::binary());
         command.args(["lab", "--timeout", "70m"]);
         command.args((flavour == Flavour::Pmu).then_some("--pmu"));
+        let versions = Vec::from_iter(stock_kernels().iter().map(|(version, _)| *version));
+        command.env(kernels::VERSIONS, versions.join(","));
         if let Some(host) = host {
             let version = host.trim_end_matches("+kmod");
-            let known = stock_kernels()
-                .into_iter()
-                .find(|(known, _)| *known == version);
+            let known = stock_kernels().iter().find(|(known, _)| *known == version);
             let (_, kernel) = known.unwrap_or_else(|| panic!("{LAB_HOST}={host} names no kernel"));
             command.arg("--kernel").arg(kernel.image());
             command.args((host != version).then_some("--host-kmod"));
@@ -167,7 +170,7 @@ fn labs(place: Place) -> Vec<Command> {
         Place::ModularHost => {
             let version = chosen
                 .as_deref()
-                .unwrap_or(KERNELS[0].0)
+                .unwrap_or_else(|| stock_kernels()[0].0)
                 .trim_end_matches("+kmod");
             vec![lab(Flavour::Pmu, Some(&format!("{version}+kmod")))]
         }

@@ -53,7 +53,7 @@ fn main() -> ExitCode {
         let mut tests = bare_metal::tests();
         for (version, kernel) in stock_kernels() {
             // A lab could not fetch the headers.
-            initramfs::build_for_paravirt(&cache, &kernel).unwrap();
+            initramfs::build_for_paravirt(&cache, kernel).unwrap();
             let elf = kernel.elf(&cache).unwrap();
             for (model, checks, isolation) in
                 [("intel", INTEL, "off"), ("paravirt", PARAVIRT, "on")]

@@ -56,10 +56,10 @@ pub(crate) fn unloads_only_when_unused() {
     assert_all_is_free();
 
     let release = host::sh("uname -r");
-    let mut kernels = stock_kernels().into_iter().map(|(_, kernel)| kernel);
+    let mut kernels = stock_kernels().iter().map(|(_, kernel)| kernel);
     let kernel = kernels.find(|kernel| kernel.release() == release.trim());
     let module = kmod::HOST
-        .build(&Cache::open().unwrap(), &kernel.unwrap())
+        .build(&Cache::open().unwrap(), kernel.unwrap())
         .unwrap();
     host::sh(&format!(
         "set -e; for _ in $(seq 50); do

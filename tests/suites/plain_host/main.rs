@@ -61,7 +61,7 @@ fn main() -> ExitCode {
         for (version, kernel) in stock_kernels() {
             // A lab could not fetch the headers.
             let cache = Cache::open().unwrap();
-            initramfs::build_for_paravirt(&cache, &kernel).unwrap();
+            initramfs::build_for_paravirt(&cache, kernel).unwrap();
             let paravirt = format!(
                 "--cpus 1 --vpmu=model=paravirt,source=clock --kernel '{}'",
                 kernel.elf(&cache).unwrap().display()

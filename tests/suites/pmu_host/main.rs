@@ -19,7 +19,7 @@ use std::process::ExitCode;
 use tallyvm_images::Cache;
 use tallyvm_images::lab::Flavour;
 use tallyvm_tests::Needs::{Counters, Lab, Rdpmc, SpareCounters, StrictKvm};
-use tallyvm_tests::{Guest, KERNELS, Needs, Place, Test, host, run_suite, stacks, stock_kernels};
+use tallyvm_tests::{Guest, Needs, Place, Test, host, run_suite, stacks, stock_kernels};
 
 type Check = (&'static str, Needs, fn(&mut Guest));
 
@@ -118,7 +118,7 @@ fn stock_guests() -> Vec<Test> {
     let mut tests = Vec::new();
     for (version, kernel) in stock_kernels() {
         let (bzimage, elf) = (kernel.image().display(), kernel.elf(&cache).unwrap());
-        let per_model = if version == KERNELS[0].0 {
+        let per_model = if *version == stock_kernels()[0].0 {
             PER_MODEL
         } else {
             &[]

@@ -81,7 +81,7 @@ pub(crate) fn tests() -> Vec<Test> {
     )];
     for (version, kernel) in stock_kernels() {
         // A lab could not fetch the headers.
-        initramfs::build_for_paravirt(&cache, &kernel).unwrap();
+        initramfs::build_for_paravirt(&cache, kernel).unwrap();
         let (bzimage, elf) = (kernel.image().display(), kernel.elf(&cache).unwrap());
         let vpmu = "--cpus 2 --user root --vpmu=model=paravirt,source=hardware";
         let fixed = format!("{vpmu} --kernel '{}' --append nokaslr", elf.display());
@@ -101,11 +101,11 @@ pub(crate) fn tests() -> Vec<Test> {
 }
 
 fn module_for(release: &str) -> String {
-    let mut kernels = stock_kernels().into_iter().map(|(_, kernel)| kernel);
+    let mut kernels = stock_kernels().iter().map(|(_, kernel)| kernel);
     let kernel = kernels
         .find(|kernel| kernel.release() == release.trim())
         .unwrap();
-    let module = kmod::GUEST.build(&Cache::open().unwrap(), &kernel).unwrap();
+    let module = kmod::GUEST.build(&Cache::open().unwrap(), kernel).unwrap();
     format!("'{}'", module.display())
 }
 

@@ -4,12 +4,12 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use nix::sys::signal::Signal;
-use tallyvm_images::{Cache, Kernel};
+use tallyvm_images::Cache;
 use tallyvm_tests::host;
 use tallyvm_tests::perf::{assert_near, stat};
 use tallyvm_tests::profile::{Stacks, Watcher};
 use tallyvm_tests::stacks::{assert_shares_follow_counts, of_process, sample_tower};
-use tallyvm_tests::{Guest, Needs, Test, Vm};
+use tallyvm_tests::{Guest, Needs, Test, Vm, stock_kernels};
 
 use crate::sampling;
 
@@ -67,7 +67,7 @@ pub(crate) fn tests() -> Vec<Test> {
         ),
         shared(
             "another_kernels_symbols_are_refused",
-            Needs::Counters,
+            Needs::OtherKernel,
             another_kernels_symbols_are_refused,
         ),
         shared(
@@ -265,7 +265,7 @@ fn hostile_names_stay_text(guest: &mut Guest) {
 
 fn another_kernels_symbols_are_refused(guest: &mut Guest) {
     let cache = Cache::open().unwrap();
-    let other = Kernel::from_package(&cache, crate::KERNELS[1].1).unwrap();
+    let (_, other) = &stock_kernels()[1];
     let folder = tempfile::tempdir().unwrap();
     std::os::unix::fs::symlink(other.elf(&cache).unwrap(), folder.path().join("vmlinux")).unwrap();
     let symbols = format!("--symbols {}", folder.path().display());
