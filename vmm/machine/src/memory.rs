@@ -57,7 +57,16 @@ pub(crate) fn allocate(bytes: u64) -> Result<Memory> {
                 Some(backing),
             )
         });
-    let memory = GuestMemoryMmap::from_ranges_with_files(regions).to("map the guest's RAM")?;
+    let memory: GuestMemoryMmap =
+        GuestMemoryMmap::from_ranges_with_files(regions).to("map the guest's RAM")?;
+    // Before anything is loaded: a range that has a small page gets no huge one.
+    for region in memory.iter() {
+        #[allow(unsafe_code)]
+        // SAFETY: this advice changes no contents. Hosts without huge pages refuse it, harmlessly.
+        unsafe {
+            libc::madvise(region.as_ptr().cast(), region.size(), libc::MADV_HUGEPAGE);
+        }
+    }
     Ok(Arc::new(memory))
 }
 
@@ -118,12 +127,6 @@ pub(crate) fn register(vm: &VmFd, memory: &Memory) -> Result<()> {
             memory_size: region.len(),
             userspace_addr: region.as_ptr() as u64,
         };
-        #[allow(unsafe_code)]
-        // SAFETY: this advice changes no contents. Hosts without huge pages refuse it, harmlessly.
-        unsafe {
-            let start = region.userspace_addr as *mut libc::c_void;
-            libc::madvise(start, region.memory_size as usize, libc::MADV_HUGEPAGE);
-        }
         #[allow(unsafe_code)]
         // SAFETY: the regions do not overlap, and each vCPU thread keeps them mapped.
         unsafe { vm.set_user_memory_region(region) }.to("give the guest its RAM")?;
