@@ -21,6 +21,8 @@ pub(crate) struct Program {
 struct Counter {
     id: CounterId,
     program: Option<Program>,
+    /// Where it last ran.
+    stream: Option<StreamId>,
     value: u64,
 }
 
@@ -79,6 +81,7 @@ impl Bank {
         let stopped = |id| Counter {
             id,
             program: None,
+            stream: None,
             value: 0,
         };
         let counters = Vec::from_iter(layout.counter_ids().map(stopped));
@@ -189,13 +192,15 @@ impl Bank {
             return;
         }
         self.running.clear();
-        for (index, counter) in self.counters.iter().enumerate() {
+        let counters = self.counters.iter_mut().enumerate();
+        for (index, counter) in counters.take_while(|_| self.enabled != 0) {
             if self.enabled & counter.id.bit() != 0
                 && let Some(program) = counter.program
                 && mux.admits(program.event, self.running.len() as u8)
             {
+                let stream = mux.want(program.event, counter.stream);
                 self.running.push(Run {
-                    stream: mux.want(program.event),
+                    stream: *counter.stream.insert(stream),
                     origin: 0,
                     index,
                     program,

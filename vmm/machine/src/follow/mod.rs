@@ -162,6 +162,7 @@ impl<'a> Follower<'a> {
     }
 
     /// Call before each entry, after the PMU has raised its interrupt.
+    #[inline]
     pub(crate) fn prepare(&mut self, vcpu: &mut VcpuFd, mut pmu: Pmu<'_, 'a>) -> Result<Next> {
         let (counted, traced_by_guest) = pmu
             .as_mut()
@@ -174,9 +175,19 @@ impl<'a> Follower<'a> {
         };
         self.is_coasting &= std::mem::replace(&mut self.wishes, wishes) == wishes;
         let was_interrupted = pmu.as_mut().is_some_and(|pmu| pmu.take_interrupted());
-        if self.is_coasting {
-            return self.enter(vcpu);
+        match self.is_coasting {
+            true => self.enter(vcpu),
+            false => self.follow(vcpu, pmu, was_interrupted),
         }
+    }
+
+    #[inline(never)]
+    fn follow(
+        &mut self,
+        vcpu: &mut VcpuFd,
+        mut pmu: Pmu<'_, 'a>,
+        was_interrupted: bool,
+    ) -> Result<Next> {
         if was_interrupted {
             (self.window.is_urgent, self.is_cpus_turn, self.is_clean) = (true, true, false);
         }
@@ -209,6 +220,7 @@ impl<'a> Follower<'a> {
             .map_or_else(|| Cpu::read(vcpu, &self.board.memory), Ok)
     }
 
+    #[inline]
     fn enter(&mut self, vcpu: &mut VcpuFd) -> Result<Next> {
         if let Some(cpu) = self.cpu.take() {
             self.finish_hook(vcpu, &cpu)?;

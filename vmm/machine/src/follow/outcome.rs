@@ -14,6 +14,7 @@ use crate::vcpu::cpu::Cpu;
 
 impl<'a> Follower<'a> {
     /// Call after each exit. Returns whether it came from a hook.
+    #[inline]
     pub(crate) fn after_exit(
         &mut self,
         vcpu: &VcpuFd,
@@ -28,10 +29,20 @@ impl<'a> Follower<'a> {
         self.is_unsettled = !matches!(cause, Cause::Kick | Cause::Debug(_));
         // After a signal, KVM may owe the guest a TLB flush that it makes only on entry.
         self.is_cpus_turn = cause == Cause::Kick;
-        let Some(step) = self.step.take_if(|_| !self.is_unsettled) else {
-            return Ok(false);
-        };
+        if let Some(step) = self.step.take_if(|_| !self.is_unsettled) {
+            self.after_step(vcpu, cause, step, pmu)?;
+        }
+        Ok(false)
+    }
 
+    #[inline(never)]
+    fn after_step(
+        &mut self,
+        vcpu: &VcpuFd,
+        cause: Cause,
+        step: Step,
+        pmu: &mut Pmu<'_, 'a>,
+    ) -> Result<()> {
         let mut cpu = self.take_cpu(vcpu)?;
         let class = step.instruction.class;
         let mut is_done = cpu.pc() != step.pc;
@@ -54,9 +65,10 @@ impl<'a> Follower<'a> {
             self.complete(vcpu, &cpu, &step, (cpu.pc(), cpu.ring()), pmu)?;
         }
         self.cpu = Some(cpu);
-        Ok(false)
+        Ok(())
     }
 
+    #[inline(never)]
     fn hook_exit(&mut self, vcpu: &VcpuFd, pmu: &mut Pmu<'_, 'a>) -> Result<bool> {
         let mut cpu = self.take_cpu(vcpu)?;
         let Some(hook) = self.board.hooks.find(cpu.pc()) else {

@@ -112,6 +112,8 @@ struct Vcpu<'a> {
     follower: Follower<'a>,
     /// Whether it is between two instructions, with nothing left for KVM to finish.
     is_at_rest: bool,
+    /// Whether its last exit was for the vPMU's registers, and no more.
+    is_in_pmu_access: bool,
     board: &'a Board,
 }
 
@@ -130,6 +132,7 @@ pub(crate) fn run(
         new_pmu: pmu.as_mut().map(VcpuPmu::save),
         follower: Follower::new(board, id),
         is_at_rest: true,
+        is_in_pmu_access: false,
         id,
         fd,
         pmu,
@@ -142,7 +145,10 @@ pub(crate) fn run(
     board.jail(Role::Vcpu)?;
 
     let exit = loop {
-        attendant.attend(&mut vcpu)?;
+        // Whatever else is wanted comes with a kick, which ends the next run at once.
+        if !vcpu.is_in_pmu_access {
+            attendant.attend(&mut vcpu)?;
+        }
         if board.ending.is_reached() {
             break None;
         }
@@ -177,7 +183,7 @@ impl Vcpu<'_> {
     fn run_once(&mut self, wants_rest: bool) -> Result<Option<Exit>> {
         let (vcpu, follower, bus) = (&mut *self.fd, &mut self.follower, &self.board.bus);
         let mut pmu = self.pmu.as_mut();
-        self.is_at_rest = false;
+        (self.is_at_rest, self.is_in_pmu_access) = (false, false);
         if let Some(pmu) = &mut pmu
             && let Some(exit) = pmu.before_entry(vcpu)?
         {
@@ -233,6 +239,7 @@ impl Vcpu<'_> {
             pmu.after_exit(vcpu, if is_hook { Cause::Other } else { cause })?;
         }
         self.is_at_rest = cause == Cause::Kick && !follower.is_in_a_hook();
+        self.is_in_pmu_access = cause == Cause::PmuRegister;
         Ok(None)
     }
 }

@@ -73,7 +73,7 @@ impl Counters {
         self.admitted = 0;
         for program in self.programs[..self.len].iter_mut().flatten() {
             let admitted = (program.event).filter(|&event| mux.admits(event, self.admitted));
-            program.stream = admitted.map(|event| mux.want(event));
+            program.stream = admitted.map(|event| mux.want(event, program.stream));
             self.admitted += u8::from(admitted.is_some());
         }
     }

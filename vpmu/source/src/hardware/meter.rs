@@ -9,6 +9,8 @@ use super::pinned::{PerfEvent, TRUE_BITS};
 const SHORTEST_PERIOD: u64 = 2;
 /// Some Intel cores refuse shorter periods on some events.
 const SAFE_PERIOD: u64 = 128;
+/// An event with a period this long can be left to fire once more, for nothing.
+const HARMLESS_PERIOD: u64 = 100_000;
 
 pub(super) struct PerfMeter<F: FnMut(PerfEvent)> {
     /// `None` only while it is dropped.
@@ -17,6 +19,8 @@ pub(super) struct PerfMeter<F: FnMut(PerfEvent)> {
     seen: u64,
     count: u64,
     alarm_failed: bool,
+    /// The count at which an alarm that is no longer wanted is taken off.
+    disarm_at: u64,
     put_away: F,
 }
 
@@ -32,27 +36,43 @@ impl<F: FnMut(PerfEvent) + 'static> PerfMeter<F> {
             seen: 0,
             count: 0,
             alarm_failed: false,
+            disarm_at: u64::MAX,
             put_away,
         };
         let perf = meter.perf.insert(perf);
-        let started = perf.watch(signal).and_then(|()| perf.set_period(NO_ALARM));
-        started
-            .and_then(|()| perf.set_enabled(true))
-            .or(Err(Refusal::Busy))?;
+        perf.watch(signal).or(Err(Refusal::Busy))?;
+        meter.set_alarm(NO_ALARM);
+        let perf = meter.perf();
+        perf.set_enabled(true).or(Err(Refusal::Busy))?;
         // It may have counted, and been throttled, before.
-        meter.seen = perf.count().ok_or(Refusal::Busy)?;
         perf.was_throttled();
+        meter.seen = perf.count().ok_or(Refusal::Busy)?;
         Ok(Box::new(meter))
+    }
+}
+
+impl<F: FnMut(PerfEvent)> PerfMeter<F> {
+    fn perf(&mut self) -> &mut PerfEvent {
+        self.perf.as_mut().expect("it is there until the drop")
+    }
+
+    #[cold]
+    fn set_period(&mut self, events: u64) {
+        let perf = self.perf();
+        let accepts = |shortest: u64| perf.set_period(events.max(shortest)).is_ok();
+        self.alarm_failed = ![SHORTEST_PERIOD, SAFE_PERIOD].into_iter().any(accepts);
+        self.disarm_at = u64::MAX;
     }
 }
 
 impl<F: FnMut(PerfEvent)> Meter for PerfMeter<F> {
     fn read(&mut self) -> Reading {
-        let perf = self.perf.as_mut().expect("it is there until the drop");
+        let alarm_failed = self.alarm_failed;
+        let perf = self.perf();
         let (count, health) = match perf.count() {
             None => (perf.last_count(), Health::Stolen),
             // A meter that cannot interrupt is no use, so have it replaced.
-            Some(count) if self.alarm_failed => (count, Health::Stolen),
+            Some(count) if alarm_failed => (count, Health::Stolen),
             Some(count) if perf.was_throttled() => (count, Health::Throttled),
             Some(count) => (count, Health::Counting),
         };
@@ -62,19 +82,23 @@ impl<F: FnMut(PerfEvent)> Meter for PerfMeter<F> {
             ((count.wrapping_sub(self.seen) << unused_bits) as i64 >> unused_bits).max(0) as u64;
         self.seen = self.seen.wrapping_add(growth);
         self.count += growth;
+        if self.count >= self.disarm_at {
+            self.set_period(NO_ALARM);
+        }
         Reading {
             count: self.count,
             health,
         }
     }
 
+    /// A guest that samples wants its next alarm soon after the last, so taking that off in between
+    /// would double the system calls.
     fn set_alarm(&mut self, events: u64) {
-        let accepts = |shortest: u64| {
-            self.perf
-                .as_ref()
-                .is_some_and(|perf| perf.set_period(events.max(shortest)).is_ok())
-        };
-        self.alarm_failed = ![SHORTEST_PERIOD, SAFE_PERIOD].into_iter().any(accepts);
+        match (events, self.perf().period()) {
+            (NO_ALARM.., NO_ALARM..) => {}
+            (NO_ALARM.., HARMLESS_PERIOD..) => self.disarm_at = self.count + HARMLESS_PERIOD,
+            _ => self.set_period(events),
+        }
     }
 }
 

@@ -21,6 +21,7 @@ pub(crate) struct Encoding {
 pub(super) struct PerfEvent {
     event: Event,
     ring: Option<Ring>,
+    period: u64,
 }
 
 fn attributes(encoding: Encoding, rings: Rings) -> abi::perf_event_attr {
@@ -35,11 +36,13 @@ fn attributes(encoding: Encoding, rings: Rings) -> abi::perf_event_attr {
     attr
 }
 
+/// Of an event that has the [`attributes`] here.
 impl From<OwnedFd> for PerfEvent {
     fn from(fd: OwnedFd) -> Self {
         Self {
             event: fd.into(),
             ring: None,
+            period: NO_ALARM,
         }
     }
 }
@@ -47,7 +50,7 @@ impl From<OwnedFd> for PerfEvent {
 impl PerfEvent {
     pub(super) fn open(encoding: Encoding, rings: Rings) -> io::Result<Self> {
         let event = Event::open(attributes(encoding, rings), Scope::Caller)?;
-        Ok(Self { event, ring: None })
+        Ok(OwnedFd::from(event).into())
     }
 
     pub(super) fn open_stopped(
@@ -79,8 +82,12 @@ impl PerfEvent {
     }
 
     /// Makes the event overflow `events` from now, and as often from then on.
-    pub(super) fn set_period(&self, events: u64) -> io::Result<()> {
-        self.event.set_period(events)
+    pub(super) fn set_period(&mut self, events: u64) -> io::Result<()> {
+        self.event.set_period(events).map(|()| self.period = events)
+    }
+
+    pub(super) fn period(&self) -> u64 {
+        self.period
     }
 
     pub(super) fn is_on_a_counter(&self) -> bool {
@@ -91,7 +98,12 @@ impl PerfEvent {
     #[inline]
     pub(super) fn count(&self) -> Option<u64> {
         let live = self.ring.as_ref().and_then(Ring::live_count);
-        live.or_else(|| self.event.read().map(|[count]| count))
+        live.or_else(|| self.ask_for_count())
+    }
+
+    #[cold]
+    fn ask_for_count(&self) -> Option<u64> {
+        self.event.read().map(|[count]| count)
     }
 
     /// The count when the event last left its counter.
@@ -102,10 +114,14 @@ impl PerfEvent {
     /// Whether the kernel has throttled the event since the last call.
     #[inline]
     pub(super) fn was_throttled(&mut self) -> bool {
-        let mut throttled = false;
-        if let Some(ring) = self.ring.as_mut().filter(|ring| !ring.is_empty()) {
-            ring.drain(|header, _| throttled |= header.type_ == abi::PERF_RECORD_THROTTLE);
-        }
-        throttled
+        let ring = self.ring.as_mut();
+        ring.is_some_and(|ring| !ring.is_empty() && drain_for_throttling(ring))
     }
+}
+
+#[cold]
+fn drain_for_throttling(ring: &mut Ring) -> bool {
+    let mut throttled = false;
+    ring.drain(|header, _| throttled |= header.type_ == abi::PERF_RECORD_THROTTLE);
+    throttled
 }

@@ -3,22 +3,22 @@
 //! Each distinct event is a stream with a total that only grows. A stream keeps its meter
 //! when the guest stops counting, so that the next start costs no system call.
 
+mod stream;
+
 use std::time::{Duration, Instant};
 
 use crate::allowance::{Allowance, Gate};
-use crate::estimate::Estimator;
 use crate::event::{Event, Rings};
 use crate::follow::Retired;
 use crate::loss::{LossKind, Losses};
 use crate::paravirt::MAX_COUNTERS;
-use crate::source::{Health, Meter, NO_ALARM, Refusal, Source};
+use crate::source::{NO_ALARM, Refusal, Source};
+use stream::{Stream, Supply};
 
-/// How long a multiplexed event keeps a counter.
+/// How often the events that wait for a counter get one.
 const TURN: Duration = Duration::from_millis(8);
 /// How often meters are checked for theft, and idle ones aged.
 const SWEEP: Duration = Duration::from_millis(100);
-/// Sweeps after which an unused stream gives its counter back.
-const IDLE_SWEEPS: u8 = 5;
 /// Bounds what a guest that cycles through events can make us hold. Those that are active and
 /// those that are about to be must fit.
 const MAX_STREAMS: usize = 2 * MAX_COUNTERS as usize;
@@ -26,94 +26,6 @@ const MAX_STREAMS: usize = 2 * MAX_COUNTERS as usize;
 /// Names a stream for as long as that is active.
 #[derive(Clone, Copy)]
 pub(crate) struct StreamId(usize);
-
-enum Supply {
-    Metered {
-        meter: Box<dyn Meter>,
-        /// The meter's count at the last reading, and the count at which it will fire.
-        count: u64,
-        alarm: u64,
-    },
-    /// The source has not been asked since a counter last came free.
-    Unasked,
-    /// Our other streams hold the counters; this one is estimated until its turn.
-    Waiting,
-    /// The host has left us no counter.
-    Starved,
-    Unsupported,
-}
-
-struct Stream {
-    event: Event,
-    supply: Supply,
-    /// Whether a running counter counts this event.
-    active: bool,
-    /// Whether one will, from the next [`Multiplexer::activate`].
-    wanted: bool,
-    idle_sweeps: u8,
-    /// The lower, the better its claim to a counter.
-    ticket: u64,
-    total: u64,
-    /// Its growth between the last two readings, if it had a meter all the while.
-    measured: Option<u64>,
-    /// Only while alarms are being set: the distance to its next interrupt.
-    nearest: u64,
-    estimator: Estimator,
-}
-
-impl Stream {
-    fn new(event: Event, ticket: u64) -> Self {
-        Self {
-            event,
-            supply: Supply::Unasked,
-            active: false,
-            wanted: false,
-            idle_sweeps: 0,
-            ticket,
-            total: 0,
-            measured: None,
-            nearest: NO_ALARM,
-            estimator: Estimator::default(),
-        }
-    }
-
-    /// Whether it only keeps its place, until another event needs one.
-    fn has_expired(&self) -> bool {
-        self.idle_sweeps > IDLE_SWEEPS
-    }
-
-    fn is_metered(&self) -> bool {
-        matches!(self.supply, Supply::Metered { .. })
-    }
-
-    fn is_waiting(&self) -> bool {
-        self.active && matches!(self.supply, Supply::Waiting)
-    }
-
-    /// Adds what the meter has counted to the total, and returns it.
-    #[inline]
-    fn read(&mut self, losses: &mut Losses) -> Option<u64> {
-        let Supply::Metered { meter, count, .. } = &mut self.supply else {
-            return None;
-        };
-        let reading = meter.read();
-        let growth = reading.count.saturating_sub(*count);
-        *count += growth;
-        self.total = self.total.wrapping_add(growth);
-        let lost = match reading.health {
-            Health::Counting => None,
-            Health::Throttled => Some(LossKind::Throttled),
-            Health::Stolen => {
-                self.supply = Supply::Unasked;
-                Some(LossKind::Stolen)
-            }
-        };
-        if let Some(kind) = lost.filter(|_| self.active) {
-            losses.note(kind, Some(self.event));
-        }
-        Some(growth)
-    }
-}
 
 pub(crate) struct Multiplexer {
     source: Box<dyn Source>,
@@ -158,6 +70,7 @@ impl Multiplexer {
     pub(crate) fn set_allowance(&mut self, allowance: Allowance) {
         let is_over = self.meters() > allowance.meters.into();
         self.gate.set(allowance);
+        self.full_at = None;
         for stream in &mut self.streams {
             if is_over || matches!(stream.supply, Supply::Waiting | Supply::Starved) {
                 stream.supply = Supply::Unasked;
@@ -249,12 +162,14 @@ impl Multiplexer {
         }
     }
 
-    /// Has the next [`Self::activate`] make this event active.
+    /// Has the next [`Self::activate`] make this event active. It is `likely` to have that stream.
     #[inline]
-    pub(crate) fn want(&mut self, event: Event) -> StreamId {
+    pub(crate) fn want(&mut self, event: Event, likely: Option<StreamId>) -> StreamId {
         let is_it = |stream: &Stream| stream.event == event && !stream.has_expired();
-        let known = self.streams.iter().position(is_it);
-        let index = known.unwrap_or_else(|| self.add_stream(event));
+        let index = match likely {
+            Some(StreamId(index)) if self.streams.get(index).is_some_and(is_it) => index,
+            _ => (self.streams.iter().position(is_it)).unwrap_or_else(|| self.add_stream(event)),
+        };
         self.streams[index].wanted = true;
         StreamId(index)
     }
@@ -374,7 +289,8 @@ impl Multiplexer {
     /// An alarm that is too early stays: it costs one needless exit at most, where
     /// moving it would cost a system call at every context switch in the guest.
     pub(crate) fn set_alarms(&mut self, distances: impl Iterator<Item = (StreamId, u64)>) {
-        for (id, distance) in distances {
+        // No alarm is further away, so a counter that only counts has no say.
+        for (id, distance) in distances.filter(|&(_, distance)| distance < NO_ALARM) {
             let stream = &mut self.streams[id.0];
             stream.nearest = stream.nearest.min(distance);
         }
@@ -400,20 +316,20 @@ impl Multiplexer {
             self.next_sweep = None;
             return None;
         }
-        let sweep = *self.next_sweep.get_or_insert(now + SWEEP);
+        let sweep = *self.next_sweep.get_or_insert_with(|| now + SWEEP);
         Some(match self.contended_since {
-            Some(_) => sweep.min(*self.next_turn.get_or_insert(now + TURN)),
+            Some(_) => sweep.min(*self.next_turn.get_or_insert_with(|| now + TURN)),
             None => sweep,
         })
     }
 
     /// Does the periodic work that is due. Read all streams first.
     pub(crate) fn tick(&mut self, now: Instant) {
-        if self.next_sweep.take_if(|due| *due <= now).is_some() {
-            self.sweep();
-        }
         if self.is_contended() && self.next_turn.take_if(|due| *due <= now).is_some() {
             self.rotate();
+        }
+        if self.next_sweep.take_if(|due| *due <= now).is_some() {
+            self.sweep();
         }
         // Opening and closing meters is not the guest's time.
         self.contended_since = None;
@@ -424,23 +340,29 @@ impl Multiplexer {
         self.full_at = None;
         for stream in self.streams.iter_mut().filter(|it| !it.has_expired()) {
             stream.idle_sweeps += u8::from(!stream.active);
-            if stream.has_expired() || matches!(stream.supply, Supply::Starved) {
+            if stream.has_expired() || matches!(stream.supply, Supply::Waiting | Supply::Starved) {
                 stream.supply = Supply::Unasked;
             }
         }
         while self.streams.pop_if(|last| last.has_expired()).is_some() {}
     }
 
-    /// Sends the streams that have had their turn to the back of the queue.
+    /// For each stream that waits, sends one that has had its turn to the back of the queue.
     fn rotate(&mut self) {
-        while let Some(index) = self.next_after(0, Stream::is_metered) {
+        let mut waiting = 0;
+        for stream in self.streams.iter_mut().filter(|it| it.is_waiting()) {
+            stream.supply = Supply::Unasked;
+            waiting += 1;
+        }
+        for _ in 0..waiting {
+            let Some(index) = self.next_after(0, Stream::is_metered) else {
+                break;
+            };
             self.tickets += 1;
             let stream = &mut self.streams[index];
-            (stream.supply, stream.ticket) = (Supply::Unasked, self.tickets);
-        }
-        for stream in &mut self.streams {
-            if matches!(stream.supply, Supply::Waiting) {
-                stream.supply = Supply::Unasked;
+            (stream.supply, stream.ticket) = (Supply::Waiting, self.tickets);
+            if stream.active {
+                self.losses.note(LossKind::Multiplexed, Some(stream.event));
             }
         }
     }
