@@ -168,5 +168,7 @@ impl Feed {
             }
             let _ = profiler.shutdown(Shutdown::Both);
         });
+        drop(self.inspector);
+        crate::heap::trim();
     }
 }

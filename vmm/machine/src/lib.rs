@@ -16,6 +16,7 @@ mod follow;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod handle;
+mod heap;
 pub mod host;
 mod machine;
 mod memory;
