@@ -48,6 +48,7 @@ fn six_events_on_two_counters() {
 
     let ended = guest.finish();
     assert!(ended.summary["estimated"] == true && ended.lost("multiplexed"));
+    assert!(!ended.lost("stolen"), "{}", ended.stderr);
     assert_eq!(
         ended.stderr.matches("is an estimate").count(),
         6,

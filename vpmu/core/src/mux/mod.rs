@@ -12,7 +12,7 @@ use crate::event::{Event, Rings};
 use crate::follow::Retired;
 use crate::loss::{LossKind, Losses};
 use crate::paravirt::MAX_COUNTERS;
-use crate::source::{NO_ALARM, Refusal, Source};
+use crate::source::{Meter, NO_ALARM, Refusal, Source};
 use stream::{Stream, Supply};
 
 /// How often the events that wait for a counter get one.
@@ -132,8 +132,7 @@ impl Multiplexer {
     /// Whether the source has the event at all, though it may have no counter for it now.
     pub(crate) fn can_count(&mut self, event: Event) -> bool {
         let has_it = |stream: &Stream| stream.event == event && stream.is_metered();
-        self.streams.iter().any(has_it)
-            || self.source.open(event).err() != Some(Refusal::Unsupported)
+        self.streams.iter().any(has_it) || self.open(event).err() != Some(Refusal::Unsupported)
     }
 
     /// Brings the totals of the active streams up to date.
@@ -250,26 +249,40 @@ impl Multiplexer {
             .max_by_key(|&index| self.streams[index].idle_sweeps)
     }
 
+    /// Opens a meter, unless that costs an active stream its own: perf seats the older of two
+    /// events first, though the other is running.
+    fn open(&mut self, event: Event) -> Result<Box<dyn Meter>, Refusal> {
+        let meter = self.source.open(event)?;
+        let unseated = self.streams.iter_mut().position(Stream::is_unseated);
+        let Some(stream) = unseated.map(|index| &mut self.streams[index]) else {
+            return Ok(meter);
+        };
+        drop(meter);
+        // The guest has not run since, so nothing is lost.
+        stream.supply = (self.source.open(stream.event)).map_or_else(
+            |_| {
+                self.losses.note(LossKind::Stolen, Some(stream.event));
+                Supply::Unasked
+            },
+            Supply::new,
+        );
+        Err(Refusal::Busy)
+    }
+
     /// Opens a meter, evicting idle streams until there is room.
     fn ask(&mut self, event: Event) -> Supply {
         let (supply, loss) = loop {
             let (held, idle) = (self.meters(), self.idle_holder());
             let is_full = idle.is_some() && self.full_at.is_some_and(|full| held >= full);
             let meter = match held < self.gate.allowance.meters.into() && !is_full {
-                true => self.source.open(event),
+                true => self.open(event),
                 false => Err(Refusal::Busy),
             };
             if matches!(meter, Err(Refusal::Busy)) {
                 self.full_at = Some(held);
             }
             match (meter, idle) {
-                (Ok(meter), _) => {
-                    return Supply::Metered {
-                        meter,
-                        count: 0,
-                        alarm: NO_ALARM,
-                    };
-                }
+                (Ok(meter), _) => return Supply::new(meter),
                 (Err(Refusal::Unsupported), _) => {
                     break (Supply::Unsupported, LossKind::Unsupported);
                 }
@@ -347,19 +360,15 @@ impl Multiplexer {
         while self.streams.pop_if(|last| last.has_expired()).is_some() {}
     }
 
-    /// For each stream that waits, sends one that has had its turn to the back of the queue.
+    /// Has the streams that have waited longest change places with those that have had their turn.
     fn rotate(&mut self) {
-        let mut waiting = 0;
-        for stream in self.streams.iter_mut().filter(|it| it.is_waiting()) {
-            stream.supply = Supply::Unasked;
-            waiting += 1;
-        }
-        for _ in 0..waiting {
-            let Some(index) = self.next_after(0, Stream::is_metered) else {
-                break;
-            };
+        let last = self.tickets;
+        while let Some(next) = self.next_after(0, |it| it.is_waiting() && it.ticket <= last)
+            && let Some(done) = self.next_after(0, Stream::is_metered)
+        {
+            self.streams[next].supply = Supply::Unasked;
             self.tickets += 1;
-            let stream = &mut self.streams[index];
+            let stream = &mut self.streams[done];
             (stream.supply, stream.ticket) = (Supply::Waiting, self.tickets);
             if stream.active {
                 self.losses.note(LossKind::Multiplexed, Some(stream.event));

@@ -24,6 +24,16 @@ pub(super) enum Supply {
     Unsupported,
 }
 
+impl Supply {
+    pub(super) fn new(meter: Box<dyn Meter>) -> Self {
+        Self::Metered {
+            meter,
+            count: 0,
+            alarm: NO_ALARM,
+        }
+    }
+}
+
 pub(super) struct Stream {
     pub(super) event: Event,
     pub(super) supply: Supply,
@@ -69,6 +79,11 @@ impl Stream {
 
     pub(super) fn is_waiting(&self) -> bool {
         self.active && matches!(self.supply, Supply::Waiting)
+    }
+
+    /// Whether it is active, and turns out to have lost its meter since the last reading.
+    pub(super) fn is_unseated(&mut self) -> bool {
+        self.read(&mut Losses::default()).is_some() && self.active && !self.is_metered()
     }
 
     /// Adds what the meter has counted to the total, and returns it.

@@ -41,6 +41,8 @@ pub(crate) struct Host {
     pub(crate) free_counters: usize,
     /// Calls that would be system calls: opening meters and setting alarms.
     pub(crate) calls: usize,
+    /// Each event that has been asked for, oldest first, if the older unseat the younger.
+    pub(crate) seniority: Option<Vec<Event>>,
     run_time: Duration,
     counters: Vec<Weak<RefCell<Physical>>>,
 }
@@ -73,6 +75,19 @@ impl Host {
         })
     }
 
+    /// Returns whether that has made room for `event`.
+    fn unseat_a_younger(&self, event: Event) -> bool {
+        let Some(order) = &self.seniority else {
+            return false;
+        };
+        let place = |event| order.iter().position(|known| *known == event);
+        let youngest = self.live().max_by_key(|it| place(it.borrow().event));
+        youngest
+            .filter(|it| place(it.borrow().event) > place(event))
+            .map(|it| it.borrow_mut().reading.health = Health::Stolen)
+            .is_some()
+    }
+
     pub(crate) fn afflict(&self, health: Health) {
         self.live()
             .for_each(|counter| counter.borrow_mut().reading.health = health);
@@ -100,7 +115,8 @@ impl Source for FakeSource {
         if !is_countable(event.kind) {
             return Err(Refusal::Unsupported);
         }
-        if host.in_use() >= host.free_counters {
+        host.seniority.iter_mut().for_each(|all| all.push(event));
+        if host.in_use() >= host.free_counters && !host.unseat_a_younger(event) {
             return Err(Refusal::Busy);
         }
         let reading = Reading {

@@ -59,14 +59,24 @@ fn a_stopped_pmu_gives_its_counters_back() {
 
 #[test]
 fn six_events_on_two_counters_are_estimated() {
-    let mut rig = Rig::new(Vendor::Amd, 2);
+    assert_six_are_estimated(Rig::new(Vendor::Amd, 2), 100_000);
+}
+
+#[test]
+fn our_events_do_not_unseat_one_another() {
+    let rig = Rig::new(Vendor::Amd, 2);
+    rig.host.borrow_mut().seniority = Some(Vec::new());
+    assert_six_are_estimated(rig, 350_000);
+}
+
+fn assert_six_are_estimated(mut rig: Rig, microseconds: u64) {
     let rates = [3, 5, 7, 11, 13, 17];
     for (index, rate) in (0..).zip(rates) {
         rig.select(index, raw(rate));
     }
-    rig.run(100_000);
+    rig.run(microseconds);
     for (index, rate) in (0..).zip(rates) {
-        assert!(rig.count(index).abs_diff(rate * 100_000) <= 1);
+        assert!(rig.count(index).abs_diff(rate * microseconds) <= 1);
     }
     assert_eq!(rig.losses(), [LossKind::Multiplexed]);
 }
