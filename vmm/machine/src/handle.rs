@@ -108,7 +108,7 @@ impl Handle {
         outcome
     }
 
-    /// Keeps the vCPUs out of the guest. Before [`Machine::run`], from its first instruction.
+    /// Keeps the vCPUs out of the guest. Before [`crate::Machine::run`], from its first instruction.
     pub fn pause(&self) {
         self.vcpus.iter().for_each(|vcpu| vcpu.send(Order::Pause));
     }
