@@ -3,9 +3,11 @@
 use std::fs;
 use std::path::Path;
 
+use serde_json::Value;
 use tallyvm_tests::broker::Broker;
 use tallyvm_tests::host::{self, assert_refused};
 use tallyvm_tests::{Guest, Vm, assert_clean};
+use tempfile::TempDir;
 
 use crate::root::Root;
 
@@ -68,17 +70,46 @@ pub(crate) fn registers_and_interrupts_go_along() {
     }
 }
 
+fn read_state(folder: &Path) -> Value {
+    let text = fs::read_to_string(folder.join("state")).unwrap();
+    serde_json::from_str(text.split_once('\n').unwrap().1).unwrap()
+}
+
+fn write_state(folder: &Path, state: &Value) {
+    let json = state.to_string();
+    let checksum = crc32fast::hash(json.as_bytes());
+    let text = format!("tallyvm snapshot 1 {checksum:08x}\n{json}");
+    fs::write(folder.join("state"), text).unwrap();
+}
+
+/// A copy of the fixture with this host's TSC rate. A lab has its machine's, and cannot scale it.
+fn fixture() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().display();
+    let mut vm = Vm::start(&format!("{BARE} --vpmu"));
+    vm.read_to("waiting");
+    host::sh(&format!(
+        "cp {FIXTURE}/* {path}; tallyvm snapshot --stop {} {path}/own",
+        vm.name()
+    ));
+    vm.finish();
+    let mut state = read_state(folder.path());
+    state["tsc_khz"] = read_state(&folder.path().join("own"))["tsc_khz"].take();
+    write_state(folder.path(), &state);
+    folder
+}
+
 pub(crate) fn the_first_format_runs() {
-    assert_overflows_once(&mut Vm::start(&format!("--restore {FIXTURE}")), "intel");
+    let folder = fixture();
+    let restore = format!("--restore {}", folder.path().display());
+    assert_overflows_once(&mut Vm::start(&restore), "intel");
 }
 
 pub(crate) fn what_cannot_run_is_refused() {
-    let folder = tempfile::tempdir().unwrap();
-    let (path, state) = (folder.path().display(), folder.path().join("state"));
+    let folder = fixture();
+    let path = folder.path().display();
     let restore = format!("tallyvm run --restore {path}");
-    host::sh(&format!("cp {FIXTURE}/* {path}"));
-    let text = fs::read_to_string(&state).unwrap();
-    let whole: serde_json::Value = serde_json::from_str(text.split_once('\n').unwrap().1).unwrap();
+    let whole = read_state(folder.path());
     let leaves = whole["cpuid"].as_array().unwrap();
     let leaf = leaves
         .iter()
@@ -99,16 +130,14 @@ pub(crate) fn what_cannot_run_is_refused() {
     ] {
         let mut changed = whole.clone();
         *changed.pointer_mut(&place).unwrap() = value;
-        let json = changed.to_string();
-        let checksum = crc32fast::hash(json.as_bytes());
-        fs::write(&state, format!("tallyvm snapshot 1 {checksum:08x}\n{json}")).unwrap();
+        write_state(folder.path(), &changed);
         let (status, said) = host::try_sh(&restore);
         assert!(
             status == 125 && said.contains("this host cannot run") && said.contains(reason),
             "{said}"
         );
     }
-    fs::write(&state, text).unwrap();
+    write_state(folder.path(), &whole);
     assert_refused(
         &format!("{restore} --vpmu=counters=2"),
         &["counters=4", "leave"],
