@@ -174,6 +174,8 @@ fn measure(name: &str, vmm: &str, results: &mut Results) {
         let plain = Figure::of(&subject.measure("", "spin")).median;
         let period = (HOST_PERIOD * 1e6) as u64 + 3;
         let _recorder = Watcher::record(&format!("bench -e instructions -c {period}"));
+        // The recorder reads the guest's kernel and programs first, which is no part of a sample.
+        subject.measure("", "spin");
         let costs = subject.measure("", "spin").into_iter();
         let per_sample = costs.map(|cost| (cost - plain) / (1.0 / HOST_PERIOD));
         return results.add(name, "host-sample", &Vec::from_iter(per_sample));
