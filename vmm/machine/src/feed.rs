@@ -1,7 +1,8 @@
 //! Sends a profiler the snapshots that it asks the vCPUs for.
 //!
 //! A vCPU never waits for a profiler: what does not fit the queue is dropped. One that dies or
-//! hangs up is detached.
+//! hangs up is detached. Snapshots go in batches, since waking the threads that pass one on costs
+//! twice as much as taking it.
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
@@ -10,6 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread;
+use std::time::Duration;
 
 use vm_memory::GuestMemoryMmap;
 use vpmu_guest::feed::{Encoder, Item, Sighting};
@@ -21,7 +23,12 @@ use crate::error::Result;
 use crate::tenancy::{self, Tenancy};
 use crate::vcpu::orders::{Mailbox, Order};
 
-const QUEUED_PER_VCPU: usize = 64;
+const QUEUED_PER_VCPU: usize = 96;
+/// A batch is sent after this time, or when a vCPU has added so many to it.
+const BATCH_TIME: Duration = Duration::from_millis(20);
+const BATCH_PER_VCPU: usize = 32;
+/// A larger one goes in pieces.
+const BATCH_BYTES: usize = 64 << 10;
 
 /// What a machine's feeds share.
 #[derive(Default)]
@@ -57,6 +64,7 @@ impl Feeds {
         }
 
         let (queue, sightings) = mpsc::sync_channel(QUEUED_PER_VCPU * vcpus.len());
+        let (hurry, hurried) = mpsc::sync_channel(1);
         let attachment = Attachment {
             id: self.opened.fetch_add(1, Ordering::Relaxed),
             vcpus: vcpus.to_vec(),
@@ -66,6 +74,8 @@ impl Feeds {
                 feed: attachment.id,
                 inspector: inspector.clone(),
                 queue: queue.clone(),
+                hurry: hurry.clone(),
+                offered: 0,
                 since: 0,
                 vcpu,
             };
@@ -75,6 +85,7 @@ impl Feeds {
             attachment,
             inspector,
             sightings,
+            hurried,
             tenancy,
         })
     }
@@ -86,6 +97,8 @@ pub(crate) struct Outlet {
     vcpu: u16,
     inspector: Arc<Inspector>,
     queue: SyncSender<Sighting>,
+    hurry: SyncSender<()>,
+    offered: usize,
     since: u64,
 }
 
@@ -105,6 +118,10 @@ impl Outlet {
             until,
             snapshot,
         });
+        self.offered = (self.offered + 1) % BATCH_PER_VCPU;
+        if self.offered == 0 {
+            let _ = self.hurry.try_send(());
+        }
     }
 }
 
@@ -127,6 +144,7 @@ pub struct Feed {
     attachment: Attachment,
     inspector: Arc<Inspector>,
     sightings: Receiver<Sighting>,
+    hurried: Receiver<()>,
     tenancy: Option<Tenancy>,
 }
 
@@ -140,35 +158,71 @@ impl Feed {
                 drop(attachment);
             });
 
-            let (mut encoder, mut bytes) = (Encoder::default(), Vec::new());
-            let (mut findings_sent, mut told_of) = (false, Introspect::Full);
-            for sighting in self.sightings {
-                let depth = tenancy::introspect(self.tenancy.as_ref());
-                if depth < told_of {
-                    let hidden = if depth == Introspect::None {
-                        "stacks"
-                    } else {
-                        "processes"
-                    };
-                    let lacks = vec![format!(
-                        "its {hidden} are hidden, since its tenant's quota has introspect = {depth}"
-                    )];
-                    encoder.encode(Item::Findings(Findings { linux: None, lacks }), &mut bytes);
-                    told_of = depth;
+            let mut outbox = Outbox::new(&self.inspector, self.tenancy.as_ref());
+            let mut next = self.sightings.recv().ok();
+            while let Some(sighting) = next {
+                outbox.add(sighting);
+                next = self.sightings.try_recv().ok();
+                if next.is_none() || outbox.bytes.len() >= BATCH_BYTES {
+                    if profiler.write_all(&outbox.bytes).is_err() {
+                        break;
+                    }
+                    outbox.bytes.clear();
                 }
-                if !findings_sent && let Some(findings) = self.inspector.findings() {
-                    encoder.encode(Item::Findings(findings.clone()), &mut bytes);
-                    findings_sent = true;
+                if next.is_none() {
+                    let _ = self.hurried.recv_timeout(BATCH_TIME);
+                    next = self.sightings.recv().ok();
                 }
-                encoder.encode(Item::Sighting(sighting), &mut bytes);
-                if profiler.write_all(&bytes).is_err() {
-                    break;
-                }
-                bytes.clear();
             }
             let _ = profiler.shutdown(Shutdown::Both);
         });
-        drop(self.inspector);
+        drop((self.sightings, self.inspector));
         crate::heap::trim();
+    }
+}
+
+/// Encodes snapshots, each after what a profiler must know to read it.
+struct Outbox<'a> {
+    inspector: &'a Inspector,
+    tenancy: Option<&'a Tenancy>,
+    encoder: Encoder,
+    bytes: Vec<u8>,
+    has_sent_findings: bool,
+    told_of: Introspect,
+}
+
+impl<'a> Outbox<'a> {
+    fn new(inspector: &'a Inspector, tenancy: Option<&'a Tenancy>) -> Self {
+        Self {
+            encoder: Encoder::default(),
+            bytes: Vec::new(),
+            has_sent_findings: false,
+            told_of: Introspect::Full,
+            inspector,
+            tenancy,
+        }
+    }
+
+    fn add(&mut self, sighting: Sighting) {
+        let mut encode = |item| self.encoder.encode(item, &mut self.bytes);
+        let depth = tenancy::introspect(self.tenancy);
+        if depth < self.told_of {
+            let hidden = match depth {
+                Introspect::None => "stacks",
+                _ => "processes",
+            };
+            let lacks = vec![format!(
+                "its {hidden} are hidden, since its tenant's quota has introspect = {depth}"
+            )];
+            encode(Item::Findings(Findings { linux: None, lacks }));
+            self.told_of = depth;
+        }
+        if !self.has_sent_findings
+            && let Some(findings) = self.inspector.findings()
+        {
+            encode(Item::Findings(findings.clone()));
+            self.has_sent_findings = true;
+        }
+        encode(Item::Sighting(sighting));
     }
 }
