@@ -79,19 +79,20 @@ impl Console {
         };
         queues.converse(memory);
         queues.transmit(memory, socket, buffer);
-        if queues.guest_listens {
-            queues.receive.serve(memory, |chain| {
-                let Ok(mut writer) = chain.writer(memory) else {
-                    return Some(0);
-                };
-                let room = writer.available_bytes().min(CHUNK);
-                let count = socket
-                    .read(&mut buffer[..room])
-                    .ok()
-                    .filter(|&count| count > 0)?;
-                Some(writer.write(&buffer[..count]).unwrap_or(0))
-            });
-        }
+        queues.receive.serve(memory, |chain| {
+            if !queues.guest_listens {
+                return None;
+            }
+            let Ok(mut writer) = chain.writer(memory) else {
+                return Some(0);
+            };
+            let room = writer.available_bytes().min(CHUNK);
+            let count = socket
+                .read(&mut buffer[..room])
+                .ok()
+                .filter(|&count| count > 0)?;
+            Some(writer.write(&buffer[..count]).unwrap_or(0))
+        });
     }
 }
 

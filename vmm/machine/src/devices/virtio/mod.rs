@@ -41,7 +41,10 @@ type Chain = DescriptorChain<Memory>;
 impl ActiveQueue {
     /// Offers each waiting chain to `serve`, which returns how much it wrote to the chain,
     /// or `None` to leave it for later. At most one ringful, however fast the guest refills it.
+    ///
+    /// While a chain is left, the driver is spared the exit of announcing more.
     fn serve(&mut self, memory: &Memory, mut serve: impl FnMut(Chain) -> Option<usize>) {
+        let _ = self.ring.enable_notification(&**memory);
         let mut served = false;
         for _ in 0..QUEUE_SIZE {
             let Some(chain) = self.ring.pop_descriptor_chain(memory.clone()) else {
@@ -50,6 +53,7 @@ impl ActiveQueue {
             let head = chain.head_index();
             let Some(written) = serve(chain) else {
                 self.ring.go_to_previous_position();
+                let _ = self.ring.disable_notification(&**memory);
                 break;
             };
             served |= self.ring.add_used(&**memory, head, written as u32).is_ok();
@@ -101,4 +105,36 @@ pub(crate) trait Device: Send {
 
     /// Lets go of the queues.
     fn reset(&mut self);
+}
+
+#[cfg(test)]
+mod tests {
+    use virtio_bindings::virtio_ring::VRING_USED_F_NO_NOTIFY;
+    use vm_memory::{Bytes, GuestAddress};
+
+    use super::*;
+
+    #[test]
+    fn a_driver_is_asked_to_announce_chains_unless_one_is_waiting() {
+        const AVAILABLE: u32 = 0x1000;
+        const USED: u32 = 0x2000;
+        let memory = crate::memory::allocate(16 << 20).unwrap();
+        let mut ring = Queue::new(QUEUE_SIZE).unwrap();
+        ring.set_avail_ring_address(Some(AVAILABLE), None);
+        ring.set_used_ring_address(Some(USED), None);
+        ring.set_ready(true);
+        let interrupt = None;
+        let mut queue = ActiveQueue { ring, interrupt };
+        let mut is_asked_after = |outcome| {
+            queue.serve(&memory, |_| outcome);
+            let flags: u16 = memory.read_obj(GuestAddress(USED.into())).unwrap();
+            u32::from(flags) != VRING_USED_F_NO_NOTIFY
+        };
+
+        assert!(is_asked_after(None));
+        let index = GuestAddress(u64::from(AVAILABLE) + 2);
+        memory.write_obj(1u16, index).unwrap();
+        assert!(!is_asked_after(None));
+        assert!(is_asked_after(Some(0)));
+    }
 }
