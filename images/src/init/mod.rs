@@ -27,6 +27,10 @@ use command::{Remote, Streams};
 pub const KERNEL_ARGS: &str = "panic=-1 no_timer_check tsc=reliable cryptomgr.notests \
     initcall_blacklist=jent_mod_init,ftrace_check_for_weak_functions rcupdate.rcu_expedited=1 noreplace-smp audit=0";
 
+/// More of those, for a guest without a network. Setting up BPF's congestion control, and its
+/// self-test, takes a twelfth of the default kernel's boot.
+pub const OFFLINE_ARGS: &str = "initcall_blacklist=bpf_tcp_ca_kfunc_init,bpf_dummy_struct_ops_init";
+
 /// The kernel argument with which it boots the first disk, instead of serving a session.
 pub const BOOT_DISK: &str = "TALLYVM_BOOT=disk";
 /// How the line starts that it leaves on the console when it fails.

@@ -100,8 +100,9 @@ impl Machine<'_> {
             .args(["-initrd".as_ref(), self.initramfs])
             .arg("-append")
             .arg(format!(
-                "{} {}{quiet}",
+                "{} {} {}{quiet}",
                 init::KERNEL_ARGS,
+                init::OFFLINE_ARGS,
                 arguments.join(" ")
             ));
         if config.flavour == Flavour::Pmu {

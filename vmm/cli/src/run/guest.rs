@@ -203,6 +203,9 @@ impl<'a> Guest<'a> {
             return snapshot.cmdline().into();
         }
         let mut words = match self.kind {
+            Kind::Session(_) if self.args.kernel.is_none() && !self.has_network() => {
+                vec![LINUX_ARGS, init::KERNEL_ARGS, init::OFFLINE_ARGS]
+            }
             Kind::Session(_) => vec![LINUX_ARGS, init::KERNEL_ARGS],
             // An emulated CPU needs the short cuts.
             Kind::Disk if Flavour::current().is_some() => {
