@@ -31,44 +31,51 @@ static __attribute__((noinline)) void spin(long units)
 	__asm__ volatile("1: dec %0; jnz 1b" : "+r"(turns));
 }
 
-struct reader {
-	pthread_t thread;
-	int cpu, type;
-	long units;
-};
+static pthread_barrier_t gate;
+static long reads_each;
+static int event_type;
 
-static void *read_counter(void *argument)
+static void *read_counter(void *cpu)
 {
-	const struct reader *reader = argument;
 	/* Instructions, or the software's task clock. */
-	struct perf_event_attr attr = { .type = reader->type, .config = 1, .exclude_kernel = 1 };
+	struct perf_event_attr attr = { .type = event_type, .config = 1, .exclude_kernel = 1 };
 	uint64_t count, last = 0;
 	cpu_set_t own;
 	int event;
 
 	CPU_ZERO(&own);
-	CPU_SET(reader->cpu, &own);
+	CPU_SET((long)cpu, &own);
 	sched_setaffinity(0, sizeof(own), &own);
 	event = syscall(SYS_perf_event_open, &attr, 0, -1, -1, 0);
-	for (long i = 0; i < reader->units; i++, last = count)
-		if (read(event, &count, sizeof(count)) != sizeof(count) || (i && count <= last))
-			errx(1, "a running counter is missing or stale");
-	close(event);
+	for (;;) {
+		pthread_barrier_wait(&gate);
+		for (long i = 0; i < reads_each; i++, last = count)
+			if (read(event, &count, sizeof(count)) != sizeof(count) || (i && count <= last))
+				errx(1, "a running counter is missing or stale");
+		pthread_barrier_wait(&gate);
+	}
 	return NULL;
 }
 
-/* A unit is one read. All CPUs share them, at once. */
+/*
+ * A unit is one read. All CPUs share them, at once. The readers stay, with the first type that is
+ * asked for: opening an event makes each vCPU wait for the others, which would drown the reads.
+ */
 static void read_counters(int type, long units)
 {
-	int cpus = sysconf(_SC_NPROCESSORS_ONLN);
-	struct reader readers[cpus];
+	static long cpus;
+	pthread_t reader;
 
-	for (int cpu = 0; cpu < cpus; cpu++) {
-		readers[cpu] = (struct reader){ .cpu = cpu, .type = type, .units = units / cpus };
-		pthread_create(&readers[cpu].thread, NULL, read_counter, &readers[cpu]);
+	if (!cpus) {
+		cpus = sysconf(_SC_NPROCESSORS_ONLN);
+		event_type = type;
+		pthread_barrier_init(&gate, NULL, cpus + 1);
+		for (long cpu = 0; cpu < cpus; cpu++)
+			pthread_create(&reader, NULL, read_counter, (void *)cpu);
 	}
-	for (int cpu = 0; cpu < cpus; cpu++)
-		pthread_join(readers[cpu].thread, NULL);
+	reads_each = units / cpus;
+	pthread_barrier_wait(&gate);
+	pthread_barrier_wait(&gate);
 }
 
 static long nmis(void)

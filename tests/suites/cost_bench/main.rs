@@ -7,7 +7,7 @@
 mod figure;
 mod subject;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::process::ExitCode;
 use std::{env, fs};
 
@@ -88,7 +88,7 @@ fn is_chosen(name: &str, all: &[&str]) -> bool {
 
 fn main() -> ExitCode {
     run_suite(Place::Benchmark, || {
-        // A lab could not fetch the headers, and building is no part of a launch.
+        // A lab could not fetch the headers.
         let cache = Cache::open().unwrap();
         initramfs::build_for_paravirt(&cache, &Kernel::find_default(&cache).unwrap()).unwrap();
         tests![Needs::Counters: costs]
@@ -129,7 +129,7 @@ fn costs() {
         Figure::HEADINGS
     );
 
-    let mut results = Results::default();
+    let (mut results, mut launched) = (Results::default(), HashSet::new());
     for subject in SUBJECTS
         .into_iter()
         .filter(|subject| is_chosen(subject, &SUBJECTS))
@@ -160,7 +160,12 @@ fn costs() {
             "intel" => format!("{run} --cpus 1 --vpmu=model=intel,counters=4"),
             _ => format!("{run} --cpus 1 --vpmu=model={model},counters=6"),
         };
-        measure(subject, &format!("{vmm} 2>/dev/null"), &mut results);
+        let vmm = format!("{vmm} 2>/dev/null");
+        // Building an initramfs is no part of a launch, nor is reading files for the first time.
+        if launched.insert([PEER, "paravirt"].map(|special| model == special)) {
+            drop(Subject::boot(&vmm));
+        }
+        measure(subject, &vmm, &mut results);
     }
     let report = json!({ "version": 1, "host": name, "emulated": Flavour::current().is_some(), "subjects": results.json });
     let path = format!("{BENCH_FOLDER}/costs-{name}.json");

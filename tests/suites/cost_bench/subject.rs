@@ -14,6 +14,8 @@ const SHORTEST_RUN: Duration = Duration::from_millis(3);
 const LONGER_ON_SILICON: u32 = 50;
 /// Spinning is quick to emulate, and must span many samples and turns of the multiplexer.
 const FEWEST_SPINS: u64 = 40;
+/// Waking eight vCPUs costs as much as hundreds of reads.
+const FEWEST_READS: u64 = 2048;
 const LARGER: u64 = 4;
 const REPEATS: usize = 3;
 /// The lab's CPUID leaf with all that its CPU has retired.
@@ -169,7 +171,11 @@ impl Subject {
     pub(crate) fn measure(&mut self, tool: &str, work: &str) -> Vec<Cost> {
         self.tell(&format!("{tool} costs; echo done 0"), Instant::now());
         let shortest = SHORTEST_RUN * Flavour::current().map_or(LONGER_ON_SILICON, |_| 1);
-        let mut small = if work == "spin" { FEWEST_SPINS } else { 16 };
+        let mut small = match work {
+            "spin" => FEWEST_SPINS,
+            "read" | "read-clock" => FEWEST_READS,
+            _ => 16,
+        };
         let fixed = [(); 2].map(|()| self.run(work, 8).seconds)[1];
         while self.run(work, small).seconds < fixed + shortest.as_secs_f64() {
             small *= 2;
