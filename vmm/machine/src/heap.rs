@@ -5,8 +5,9 @@
 
 #![allow(unsafe_code)]
 
-/// Larger blocks get a mapping each. Unless this is set, it rises with every one that is freed.
-pub(crate) fn map_large_blocks() {
+/// Has glibc give each large block of this process a mapping of its own. Without that, a machine
+/// that is profiled again and again keeps tens of megabytes.
+pub fn map_large_blocks() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the call takes no pointer.
     unsafe {

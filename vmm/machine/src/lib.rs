@@ -33,6 +33,7 @@ pub use error::Error;
 pub use feed::Feed;
 pub use follow::{LastBranch, Stretch, Trace};
 pub use handle::Handle;
+pub use heap::map_large_blocks;
 pub use machine::Machine;
 pub use tenancy::LeaseStatus;
 pub use vcpu::stats::VcpuStats;

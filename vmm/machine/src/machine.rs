@@ -101,7 +101,6 @@ impl Machine {
     /// Builds the machine, and loads its kernel or its snapshot.
     pub fn new(mut config: Config) -> Result<Self> {
         Error::check_range("vCPUs", config.cpus.into(), 1..=MAX_CPUS.into())?;
-        crate::heap::map_large_blocks();
         let boot = Boot::open(&config.kernel, config.initrd.as_deref(), &config.cmdline)?;
         let is_linux = boot.kernel.kind().is_linux();
         let kvm = host::open_kvm()?;

@@ -201,6 +201,7 @@ impl Run<'_> {
             |path: &Path| std::path::absolute(path).map(|path| path.to_string_lossy().into_owned());
         let folders = self.guest.exports.iter().map(|export| text(&export.path));
         let (folders, kernel) = (folders.collect::<io::Result<_>>()?, text(&config.kernel)?);
+        tallyvm_machine::map_large_blocks();
         let machine = Machine::new(config)?;
         let profiled = Profiled {
             name: self.supervisor.name().clone(),
