@@ -56,8 +56,10 @@ impl Broker {
             (Some(required), _) => required,
             (None, Some(named)) => named.clone(),
             (None, None) if args.tenant.is_some() => places::usual_broker()?,
+            (None, None) if tenant_of(guest).is_none() => return Ok(None),
+            // A snapshot's tenant need not have a broker here.
             (None, None) => match places::usual_broker() {
-                Ok(usual) if tenant_of(guest).is_some() && usual.exists() => usual,
+                Ok(usual) if usual.exists() => usual,
                 _ => return Ok(None),
             },
         };
