@@ -36,3 +36,9 @@ static STOCK: LazyLock<Vec<(&str, Kernel)>> = LazyLock::new(|| {
 pub fn stock_kernels() -> &'static [(&'static str, Kernel)] {
     &STOCK
 }
+
+/// The one of them for which `uname -r` prints this.
+pub fn stock_kernel(release: &str) -> &'static Kernel {
+    let mut kernels = stock_kernels().iter().map(|(_, kernel)| kernel);
+    (kernels.find(|kernel| kernel.release() == release.trim())).expect(release)
+}

@@ -18,6 +18,6 @@ mod suite;
 mod vm;
 
 pub use guest::{Guest, WARNINGS, assert_clean};
-pub use kernels::stock_kernels;
+pub use kernels::{stock_kernel, stock_kernels};
 pub use suite::{BENCH_FOLDER, Needs, Place, Test, run_suite};
 pub use vm::{Ended, Vm};

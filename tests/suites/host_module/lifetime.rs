@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use tallyvm_images::{Cache, kmod};
-use tallyvm_tests::{Vm, host, stock_kernels};
+use tallyvm_tests::{Vm, host, stock_kernel};
 
 use crate::sharing::{Trio, left_to_the_host};
 
@@ -55,12 +55,8 @@ pub(crate) fn unloads_only_when_unused() {
     drop(vm);
     assert_all_is_free();
 
-    let release = host::sh("uname -r");
-    let mut kernels = stock_kernels().iter().map(|(_, kernel)| kernel);
-    let kernel = kernels.find(|kernel| kernel.release() == release.trim());
-    let module = kmod::HOST
-        .build(&Cache::open().unwrap(), kernel.unwrap())
-        .unwrap();
+    let kernel = stock_kernel(&host::sh("uname -r"));
+    let module = kmod::HOST.build(&Cache::open().unwrap(), kernel).unwrap();
     host::sh(&format!(
         "set -e; for _ in $(seq 50); do
              rmmod vpmu_host; insmod '{}'; host-session comes_and_goes

@@ -4,7 +4,7 @@ use tallyvm_images::{Cache, initramfs, kmod};
 use tallyvm_tests::Needs::{Counters, Lab};
 use tallyvm_tests::host::{self, Agent};
 use tallyvm_tests::perf::{RECORD, assert_near, stat};
-use tallyvm_tests::{Guest, Test, stock_kernels};
+use tallyvm_tests::{Guest, Test, stock_kernel, stock_kernels};
 
 use crate::losses::{MIX_EVENTS, MIX_PER_ROUND, MIX_ROUNDS};
 use crate::{Check, EVERYWHERE, LAST, counting, in_one_guest, sampling};
@@ -101,10 +101,7 @@ pub(crate) fn tests() -> Vec<Test> {
 }
 
 fn module_for(release: &str) -> String {
-    let mut kernels = stock_kernels().iter().map(|(_, kernel)| kernel);
-    let kernel = kernels
-        .find(|kernel| kernel.release() == release.trim())
-        .unwrap();
+    let kernel = stock_kernel(release);
     let module = kmod::GUEST.build(&Cache::open().unwrap(), kernel).unwrap();
     format!("'{}'", module.display())
 }

@@ -39,7 +39,7 @@ pub(super) struct Stream {
     pub(super) supply: Supply,
     /// Whether a running counter counts this event.
     pub(super) active: bool,
-    /// Whether one will, from the next [`Multiplexer::activate`].
+    /// Whether one will, from the next [`super::Multiplexer::activate`].
     pub(super) wanted: bool,
     pub(super) idle_sweeps: u8,
     /// The lower, the better its claim to a counter.
