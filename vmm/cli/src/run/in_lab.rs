@@ -46,6 +46,8 @@ const LAB_TIME: Duration = Duration::from_secs(120);
 /// Less than `ps` and `stop` allow us.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(4);
 const TIME_TO_STOP: Duration = Duration::from_secs(15);
+/// A tallyvm that has no VM yet exits without an answer.
+const TIME_TO_EXIT: Duration = Duration::from_secs(1);
 
 pub(super) fn run(
     guest: &Guest,
@@ -318,7 +320,7 @@ impl Running for Proxy {
         // Given the chance, the tallyvm inside ends the VM in good order and writes its summary.
         let grace = match self.ask(&Request::Stop) {
             Some(Response::Done) => self.time_to_stop,
-            _ => Duration::ZERO,
+            _ => TIME_TO_EXIT,
         };
         let lab = self.lab.clone();
         thread::spawn(move || {
