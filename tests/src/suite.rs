@@ -46,7 +46,9 @@ pub enum Needs {
     SpareCounters,
     /// The modelled PMU's exactness, or a host whose settings may be changed.
     Lab,
-    /// A lab in which tallyvm gets to serve every RDPMC.
+    /// A host on which tallyvm gets to serve every RDPMC.
+    ServedRdpmc,
+    /// A lab that is such a host.
     Rdpmc,
     /// A KVM that makes RDPMC fault in a guest without a PMU.
     StrictKvm,
@@ -69,7 +71,7 @@ impl Needs {
             Self::Lab | Self::Rdpmc if Flavour::current().is_none() => {
                 Some("needs a lab: set TALLYVM_TEST_LAB")
             }
-            Self::Rdpmc if !host::has_module() && *ANSWERS_RDPMC => {
+            Self::ServedRdpmc | Self::Rdpmc if !host::has_module() && *ANSWERS_RDPMC => {
                 Some("needs Linux 6.9, or the host's module")
             }
             Self::StrictKvm if *ANSWERS_RDPMC => Some("needs Linux 6.9"),

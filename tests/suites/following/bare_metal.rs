@@ -5,7 +5,11 @@ use tallyvm_tests::{Needs, Test, Vm};
 pub(crate) fn tests() -> Vec<Test> {
     let test = |name, body: fn()| Test::new(&format!("bare_metal::{name}"), Needs::Nothing, body);
     vec![
-        test("is_counted_exactly", is_counted_exactly),
+        Test::new(
+            "bare_metal::is_counted_exactly",
+            Needs::ServedRdpmc,
+            is_counted_exactly,
+        ),
         test("works_the_debug_store", works_the_debug_store),
         test(
             "a_triple_fault_shows_its_last_branches",

@@ -39,7 +39,12 @@ fn main() -> ExitCode {
             on_clock("intel::log_is_clean", INTEL, Guest::assert_clean_log),
             on_clock("amd::other_events_read_zero", AMD, other_events_read_zero),
             on_clock("amd::halted_time_is_left_out", AMD, halted_time_is_left_out),
-            on_clock("amd::user_rdpmc_works", AMD, user_rdpmc_works),
+            Test::in_guest(
+                "amd::user_rdpmc_works",
+                Needs::ServedRdpmc,
+                AMD,
+                user_rdpmc_works,
+            ),
             on_clock("amd::samples_follow_the_work", AMD, samples_follow_the_work),
             on_clock(
                 "amd::an_odd_kernel_gets_no_user_rdpmc",
