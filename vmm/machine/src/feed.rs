@@ -25,7 +25,7 @@ use crate::vcpu::orders::{Mailbox, Order};
 
 const QUEUED_PER_VCPU: usize = 96;
 /// A batch is sent after this time, or when a vCPU has added so many to it.
-const BATCH_TIME: Duration = Duration::from_millis(20);
+const BATCH_TIME: Duration = Duration::from_millis(50);
 const BATCH_PER_VCPU: usize = 32;
 /// A larger one goes in pieces.
 const BATCH_BYTES: usize = 64 << 10;

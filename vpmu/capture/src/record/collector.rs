@@ -261,15 +261,17 @@ impl Recorder {
         }
         let mut covered = HashSet::new();
         for vm in &mut self.vms {
-            let bytes = std::mem::take(&mut vm.unread);
             let Some(local) = &mut vm.local else {
+                let bytes = std::mem::take(&mut vm.unread);
                 let _ = self.work.send(Work::Foreign(vm.key, bytes));
                 continue;
             };
-            match local.decoder.decode(&bytes) {
+            match local.decoder.decode(&vm.unread) {
                 Ok(decoded) => items.extend(decoded.into_iter().map(|item| (vm.key, item))),
                 Err(_) => vm.stream.abandon(),
             }
+            // Its room stays, so that the next batch takes fewer reads.
+            vm.unread.clear();
             covered.extend(local.taps.keys().filter(|_| self.host.is_some()).copied());
             catches.extend(local.drain(scan).into_iter().map(|catch| (vm.key, catch)));
         }
