@@ -39,6 +39,8 @@ const SUBJECTS: [&str; 11] = [
 const STAT: &str = "perf stat -o /dev/null -e cycles,instructions,branches,branch-misses";
 /// Of the host's profiler, in millions of instructions.
 const HOST_PERIOD: f64 = 2.0;
+/// Sizes then differ by a second, in which the recorder does all its periodic work.
+const HOST_SPINS: u64 = 333;
 
 struct Work {
     name: &'static str,
@@ -181,7 +183,7 @@ fn measure(name: &str, vmm: &str, results: &mut Results) {
         let _recorder = Watcher::record(&format!("bench -e instructions -c {period}"));
         // The recorder reads the guest's kernel and programs first, which is no part of a sample.
         subject.measure("", "spin");
-        let costs = subject.measure("", "spin").into_iter();
+        let costs = subject.measure_from("", "spin", HOST_SPINS).into_iter();
         let per_sample = costs.map(|cost| (cost - plain) / (1.0 / HOST_PERIOD));
         return results.add(name, "host-sample", &Vec::from_iter(per_sample));
     }

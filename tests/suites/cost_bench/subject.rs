@@ -169,13 +169,18 @@ impl Subject {
     /// The cost of one unit of `work` under `tool`, several times over. Tracing exits adds to their
     /// cost, so they have a run of their own, which comes last.
     pub(crate) fn measure(&mut self, tool: &str, work: &str) -> Vec<Cost> {
-        self.tell(&format!("{tool} costs; echo done 0"), Instant::now());
-        let shortest = SHORTEST_RUN * Flavour::current().map_or(LONGER_ON_SILICON, |_| 1);
-        let mut small = match work {
+        let fewest = match work {
             "spin" => FEWEST_SPINS,
             "read" | "read-clock" => FEWEST_READS,
             _ => 16,
         };
+        self.measure_from(tool, work, fewest)
+    }
+
+    /// The same, with a smaller size of at least `small` units.
+    pub(crate) fn measure_from(&mut self, tool: &str, work: &str, mut small: u64) -> Vec<Cost> {
+        self.tell(&format!("{tool} costs; echo done 0"), Instant::now());
+        let shortest = SHORTEST_RUN * Flavour::current().map_or(LONGER_ON_SILICON, |_| 1);
         let fixed = [(); 2].map(|()| self.run(work, 8).seconds)[1];
         while self.run(work, small).seconds < fixed + shortest.as_secs_f64() {
             small *= 2;
