@@ -55,9 +55,11 @@ pub fn host_stat_around(events: &str, processes: &[u32], work: impl FnOnce()) ->
 pub struct Profile(Vec<(String, u64)>);
 
 impl Profile {
-    /// Reads the guest's last recording.
+    /// Reads the guest's last recording. The kernel's functions get no names, which take seconds.
     pub fn read(guest: &mut Guest) -> Self {
-        let report = guest.sh("perf report -i /tmp/perf.data --stdio -q -t '|' -F sample,symbol");
+        let report = guest.sh(
+            "perf report -i /tmp/perf.data --kallsyms /dev/null --stdio -q -t '|' -F sample,symbol",
+        );
         let row = |line: &str| {
             let (samples, symbol) = line.split_once('|')?;
             Some((

@@ -27,7 +27,8 @@ pub fn stacks_are_whole(guest: &mut Guest) {
         ("tower32 U", "narrow"),
         ("tower v", "clock"),
     ];
-    let mut recorder = Watcher::record(guest.name());
+    // In a lab, system calls spend cycles far more slowly than the loop that sets the period.
+    let mut recorder = Watcher::record(&format!("{} -F 499", guest.name()));
     for (tower, name) in TOWERS {
         sample_tower(guest, &recorder, tower, name);
     }
