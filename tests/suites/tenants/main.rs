@@ -24,6 +24,7 @@ fn main() -> ExitCode {
             snapshots::registers_and_interrupts_go_along,
             snapshots::the_first_format_runs,
             snapshots::what_cannot_run_is_refused,
+            snapshots::a_folder_that_must_stay_is_refused,
             snapshots::a_restore_takes_a_fresh_lease,
             snapshots::linux_counts_on_and_reboots,
             snapshots::paravirt_counts_on,

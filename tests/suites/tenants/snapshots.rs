@@ -163,6 +163,25 @@ pub(crate) fn a_guest_with_a_share_has_none() {
     assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
 }
 
+pub(crate) fn a_folder_that_must_stay_is_refused() {
+    let mut vm = Vm::start(BARE);
+    vm.read_to("waiting");
+    for (before, folder, cause) in [
+        ("cd", ".", "the current folder"),
+        ("mount -t tmpfs none", "empty", "a mount point"),
+    ] {
+        let (status, said) = host::try_sh(&format!(
+            "cd {}; mkdir -p empty; unshare --mount sh -c '{before} empty; tallyvm snapshot {} {folder}'",
+            vm.folder().display(),
+            vm.name()
+        ));
+        assert!(
+            status == 1 && said.contains(cause) && said.contains("inside it"),
+            "{said}"
+        );
+    }
+}
+
 pub(crate) fn a_restore_takes_a_fresh_lease() {
     let broker = Broker::start("[tenants.acme]\ncounters = 4\n[tenants.other]", "");
     let folder = tempfile::tempdir().unwrap();
@@ -227,6 +246,15 @@ pub(crate) fn linux_counts_on_and_reboots() {
     let (saved, copy) = (root.file("saved"), root.file("copy.img"));
     let (saved, copy) = (saved.display(), copy.display());
     host::sh(&format!("tallyvm snapshot {} {saved}", guest.name()));
+    for (disk, cause) in [
+        (String::new(), "in use"),
+        (format!("--disk {saved}/disk0.img"), "own copy"),
+    ] {
+        assert_refused(
+            &format!("tallyvm run --restore {saved} {disk}"),
+            &[cause, "to a new file"],
+        );
+    }
     assert_exact(&mut guest);
     guest.write("poweroff -f\n");
     assert_eq!(guest.finish().summary["exit"]["reason"], "power-off");

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use kvm_ioctls::VcpuFd;
@@ -9,9 +10,10 @@ use vm_memory::GuestMemoryMmap;
 use vpmu_core::{Cpuid, Layout};
 
 use super::contents::{self, Checksum, Fingerprint, LONGEST_RUN};
-use super::state::State;
+use super::state::{SavedDisk, State};
 use super::{Error, INITRD, KERNEL, MEMORY, STATE, disk_name, features};
 use crate::board::Board;
+use crate::devices::virtio::DiskError;
 use crate::error::Result;
 use crate::vpmu::PmuState;
 use crate::{Disk, Mac, Tap, VpmuOptions, host, memory};
@@ -27,6 +29,34 @@ pub struct Snapshot {
 
 fn open(path: &Path) -> Result<(File, u64), Error> {
     crate::boot::open(path).map_err(|error| Error::Read(path.into(), error))
+}
+
+/// Opens `path` as the disk that was `saved`, whose `copy` in the snapshot must stay as it is.
+fn reopen(saved: &SavedDisk, path: &Path, copy: &Path) -> Result<Disk> {
+    let identity = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino())).ok();
+    if saved.is_writable && identity(copy).is_some_and(|copy| identity(path) == Some(copy)) {
+        return Err(Error::OwnCopy(path.into()).into());
+    }
+    let remedy = match saved.has_copy {
+        true => format!(
+            "copy {} to a new file, and give that to --disk",
+            copy.display()
+        ),
+        false => "give --disk a copy from the time of the snapshot".into(),
+    };
+    match Disk::open(path, saved.is_writable) {
+        Ok(disk) if contents::fingerprint(&disk.file, disk.size).ok() != Some(saved.contents) => {
+            Err(Error::OtherDisk {
+                path: disk.path,
+                remedy,
+            }
+            .into())
+        }
+        Err(crate::Error::Disk(DiskError::InUse(path))) => {
+            Err(Error::DiskInUse { path, remedy }.into())
+        }
+        opened => opened,
+    }
 }
 
 impl Snapshot {
@@ -142,30 +172,13 @@ impl Snapshot {
                 disks.push(Disk::built_in(&copy, serial)?);
                 continue;
             }
-            let disk = match moved.next() {
+            let path = match moved.next() {
                 Some((_, false)) if saved.is_writable => {
                     return Err(Error::Differs(format!("writes to disk {index}"), "`,ro`").into());
                 }
-                moved => Disk::open(
-                    moved.map_or(&saved.path, |(path, _)| path),
-                    saved.is_writable,
-                )?,
+                moved => moved.map_or(&saved.path, |(path, _)| path),
             };
-            if contents::fingerprint(&disk.file, disk.size).ok() != Some(saved.contents) {
-                let remedy = match saved.has_copy {
-                    true => format!(
-                        "copy {} to a new file, and give that to --disk",
-                        copy.display()
-                    ),
-                    false => "give --disk the one that is".into(),
-                };
-                return Err(Error::OtherDisk {
-                    path: disk.path,
-                    remedy,
-                }
-                .into());
-            }
-            disks.push(disk);
+            disks.push(reopen(saved, path, &copy)?);
         }
         Ok(disks)
     }

@@ -31,6 +31,13 @@ fn disk_name(index: usize) -> String {
     format!("disk{index}.img")
 }
 
+fn remedy_for_reading(error: &io::Error) -> &'static str {
+    match error.kind() {
+        io::ErrorKind::PermissionDenied => "only its owner may read a snapshot, so `chown -R` it",
+        _ => "give --restore a folder that `tallyvm snapshot` wrote",
+    }
+}
+
 /// Why a snapshot cannot be made, or cannot be run.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
@@ -42,13 +49,15 @@ pub enum Error {
     Shares,
     #[error("{} is not empty; name a new folder", .0.display())]
     Occupied(PathBuf),
+    #[error("{} is {}, which a snapshot cannot replace; name a new folder inside it", .0.display(), .1)]
+    Irreplaceable(PathBuf, &'static str),
     #[error("another snapshot is being written to {}; name another folder", .0.display())]
     Busy(PathBuf),
     #[error("cannot write the snapshot {}: {}; name a folder with room, in one that you may write to", .0.display(), .1)]
     Write(PathBuf, io::Error),
     #[error("the VM broke the snapshot off: {0}")]
     BrokenOff(String),
-    #[error("cannot read {}: {}; give --restore a folder that `tallyvm snapshot` wrote", .0.display(), .1)]
+    #[error("cannot read {}: {}; {}", .0.display(), .1, remedy_for_reading(.1))]
     Read(PathBuf, io::Error),
     #[error("the snapshot is damaged: {} {}; copy it again, or make another", .0.display(), .1)]
     Damaged(PathBuf, &'static str),
@@ -62,7 +71,13 @@ pub enum Error {
     Unrunnable(String),
     #[error("{} is not the disk as it was at the snapshot; {remedy}", path.display())]
     OtherDisk { path: PathBuf, remedy: String },
-    #[error("the snapshot's guest has {0} of --{1}; give as many, or none to keep its own")]
+    #[error("{} is the snapshot's own copy, which the guest would change; copy it to a new file, and give that to --disk", .0.display())]
+    OwnCopy(PathBuf),
+    #[error("the disk {} is in use; end the VM that has it, or {remedy}", path.display())]
+    DiskInUse { path: PathBuf, remedy: String },
+    #[error(
+        "the snapshot's guest was started with {0} --{1}; give as many, or none to keep its own"
+    )]
     Count(usize, &'static str),
     #[error("the snapshot's guest {0}; leave {1} out")]
     Differs(String, &'static str),

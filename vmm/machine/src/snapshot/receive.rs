@@ -1,5 +1,6 @@
 //! Writes a snapshot's stream into a folder, which appears whole or not at all.
 
+use std::env;
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Read};
@@ -28,13 +29,25 @@ fn file_names() -> impl Iterator<Item = String> {
         .chain(disks)
 }
 
+/// A snapshot takes an empty folder's place. A shell in that one would be left in a deleted folder.
+fn check_replaceable(folder: PathBuf) -> Result<PathBuf, Error> {
+    let device = |path: &Path| path.metadata().map(|found| found.dev()).ok();
+    if env::current_dir().is_ok_and(|current| current == folder) {
+        Err(Error::Irreplaceable(folder, "the current folder"))
+    } else if device(&folder) != folder.parent().and_then(device) {
+        Err(Error::Irreplaceable(folder, "a mount point"))
+    } else {
+        Ok(folder)
+    }
+}
+
 impl Destination {
-    /// `path` must not exist, or be an empty folder.
+    /// `path` must not exist, or be an empty folder that is neither current nor a mount point.
     pub fn new(path: &Path) -> Result<Self, Error> {
         let failed = |error| Error::Write(path.into(), error);
         let path = match fs::read_dir(path).map(|mut entries| entries.next()) {
             Ok(Some(_)) => return Err(Error::Occupied(path.into())),
-            Ok(None) => path.canonicalize().map_err(failed)?,
+            Ok(None) => check_replaceable(path.canonicalize().map_err(failed)?)?,
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 std::path::absolute(path).map_err(failed)?
             }

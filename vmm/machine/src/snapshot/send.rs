@@ -38,7 +38,10 @@ pub(super) struct Stream<'a, W>(pub(super) &'a mut W);
 
 impl<W: Write> Stream<'_, W> {
     pub(super) fn tell(&mut self, piece: &Piece) -> io::Result<()> {
-        control::send(self.0, piece).map_err(io::Error::other)
+        control::send(self.0, piece).map_err(|error| match error {
+            control::Error::Io(error) => error,
+            other => io::Error::other(other),
+        })
     }
 
     fn bytes(&mut self, offset: u64, parts: &[&[u8]]) -> io::Result<u64> {
@@ -103,7 +106,7 @@ pub(crate) fn send<W: Write>(
     copies_disks: bool,
     finally: impl FnOnce(&mut W),
 ) -> Result<()> {
-    const SEND: &str = "send the snapshot";
+    const SEND: &str = "send the snapshot to `tallyvm snapshot`";
     let mut stream = Stream(to);
     // The bus before its devices, as the vCPUs lock them. Only they change its registers.
     let bus = board.bus.save();
