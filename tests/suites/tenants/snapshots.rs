@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use nix::sys::signal::Signal;
 use serde_json::Value;
 use tallyvm_tests::broker::Broker;
 use tallyvm_tests::host::{self, assert_refused};
@@ -284,9 +285,14 @@ pub(crate) fn paravirt_counts_on() {
     let root = Root::new();
     let mut guest = root.boot("--vpmu=model=paravirt --cpus 1");
     start_counting(&mut guest);
-    assert_exact(&mut Guest::restored(migrate(
-        &mut guest,
-        &root.file(""),
-        "",
-    )));
+    let mut guest = Guest::restored(migrate(&mut guest, &root.file(""), ""));
+    assert_exact(&mut guest);
+    assert_hears_the_button_though_late(guest);
+}
+
+fn assert_hears_the_button_though_late(mut guest: Guest) {
+    guest.signal(Signal::SIGTERM);
+    host::wait_for("a second press", || guest.stderr().contains("to shut down"));
+    guest.write("dd if=/dev/input/event0 of=/dev/null bs=24 count=1 && poweroff -f\n");
+    assert_eq!(guest.finish().summary["exit"]["reason"], "power-off");
 }

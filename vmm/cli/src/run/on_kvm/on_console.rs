@@ -1,6 +1,7 @@
 //! Runs a guest that has no command, through its reboots to its end.
 
 use std::io::{self, IsTerminal};
+use std::sync::Once;
 use std::sync::mpsc::Sender;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -21,6 +22,8 @@ use crate::terminal::{self, Keyboard};
 
 /// How long a Linux without a disk has to obey its power button.
 const BRIEF_GRACE: Duration = Duration::from_secs(2);
+/// A guest that is still booting misses the button.
+const BETWEEN_PRESSES: Duration = Duration::from_secs(5);
 
 impl Run<'_> {
     /// Runs a guest whose serial console is all that we have of it.
@@ -59,11 +62,15 @@ impl Run<'_> {
         // Who has pressed the power button.
         let mut asked_by = None;
         let mut asked_at = Instant::now();
+        let notice = Once::new();
         let outcome = loop {
             let left = deadline.map_or(Duration::MAX, |at| {
                 at.saturating_duration_since(Instant::now())
             });
-            match self.inbox.recv_timeout(left) {
+            let wait = asked_by
+                .as_ref()
+                .map_or(left, |_| left.min(BETWEEN_PRESSES));
+            match self.inbox.recv_timeout(wait) {
                 Ok(Event::Ended(end)) => return self.judge(end),
                 Ok(Event::Reset) => self.reboot(machine.clone(), asked_by.is_none()),
                 Ok(Event::NotRebooted(exit)) => {
@@ -80,6 +87,13 @@ impl Run<'_> {
                     Some(_) if asked_by.is_some() && asked_at.elapsed() < ECHO => {}
                     _ => break outcome,
                 },
+                Err(_) if wait < left => {
+                    let seconds = (left - wait).as_secs();
+                    notice.call_once(|| {
+                        log::info!("the guest has {seconds} more seconds to shut down")
+                    });
+                    let _ = machine.press_power_button();
+                }
                 Err(_) => {
                     if asked_by.is_some() && self.guest.is_lasting() {
                         log::warn!(
