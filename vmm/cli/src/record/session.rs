@@ -10,6 +10,7 @@ use anyhow::{anyhow, bail};
 use tallyvm_images::lab::Flavour;
 use tallyvm_machine::control::{Name, Request, Response, Sampling, Vm};
 use vpmu_capture::{Error, OWN_THREADS, Options, Rate, Recorder, Subject, Target, Totals};
+use vpmu_profile::recording::Switches;
 
 use crate::switches::SwitchWatch;
 use crate::vms::{self, Greeted};
@@ -31,7 +32,8 @@ pub(crate) struct Session {
     recorder: Recorder,
     sampling: Sampling,
     newcomers: Option<Receiver<Greeted<Contact>>>,
-    switches: Vec<(Subject, SwitchWatch)>,
+    /// With the totals when sampling began.
+    switches: Vec<(Subject, SwitchWatch, Vec<Switches>)>,
     switches_read: Instant,
 }
 
@@ -100,11 +102,16 @@ impl Session {
 
     fn read_switches(&mut self) {
         self.switches_read = Instant::now();
-        self.switches.retain_mut(|(vm, watch)| {
-            let totals = watch.read();
-            totals
-                .map(|vcpus| self.recorder.switches(*vm, vcpus))
-                .is_some()
+        self.switches.retain_mut(|(vm, watch, origin)| {
+            let Some(totals) = watch.read() else {
+                return false;
+            };
+            let growth = totals
+                .iter()
+                .zip(&*origin)
+                .map(|(now, origin)| now.since(origin));
+            self.recorder.switches(*vm, growth.collect());
+            true
         });
     }
 
@@ -127,7 +134,11 @@ impl Session {
         match contact {
             Contact::Here(target, switches) => {
                 let vm = self.recorder.attach(target)?;
-                self.switches.extend(switches.map(|watch| (vm, watch)));
+                if let Some(mut watch) = switches
+                    && let Some(origin) = watch.read()
+                {
+                    self.switches.push((vm, watch, origin));
+                }
                 Ok(())
             }
             Contact::InLab(recording) => self.recorder.merge(recording),

@@ -40,23 +40,19 @@ struct Cost {
 impl Switching {
     pub(super) fn between(now: &Switches, earlier: &Switches) -> Self {
         let seconds = |nanoseconds| Duration::from_nanos(nanoseconds).as_secs_f64();
-        let growth = |field: fn(&Switches) -> u64| field(now).saturating_sub(field(earlier));
-        let exits = now.exits.iter().map(|(reason, cost)| {
-            let before = earlier.exits.get(reason).copied().unwrap_or_default();
-            let cost = Cost {
-                count: cost.count.saturating_sub(before.count),
-                seconds: seconds(cost.nanoseconds.saturating_sub(before.nanoseconds)),
-            };
-            (reason.clone(), cost)
+        let growth = now.since(earlier);
+        let exits = growth.exits.into_iter().map(|(reason, cost)| {
+            let (count, seconds) = (cost.count, seconds(cost.nanoseconds));
+            (reason, Cost { count, seconds })
         });
         Self {
-            guest: seconds(growth(|totals| totals.guest)),
-            hypervisor: seconds(growth(|totals| totals.hypervisor)),
-            stolen: seconds(growth(|totals| totals.stolen)),
-            preemptions: growth(|totals| totals.preemptions),
-            migrations: growth(|totals| totals.migrations),
-            lost: growth(|totals| totals.lost),
-            exits: exits.filter(|(_, cost)| cost.count > 0).collect(),
+            guest: seconds(growth.guest),
+            hypervisor: seconds(growth.hypervisor),
+            stolen: seconds(growth.stolen),
+            preemptions: growth.preemptions,
+            migrations: growth.migrations,
+            lost: growth.lost,
+            exits: exits.collect(),
         }
     }
 

@@ -93,6 +93,30 @@ pub struct Switches {
     pub exits: BTreeMap<String, ExitCost>,
 }
 
+impl Switches {
+    /// What has been added since these were `earlier`.
+    pub fn since(&self, earlier: &Self) -> Self {
+        let growth = |field: fn(&Self) -> u64| field(self).saturating_sub(field(earlier));
+        let exits = self.exits.iter().map(|(reason, cost)| {
+            let before = earlier.exits.get(reason).copied().unwrap_or_default();
+            let cost = ExitCost {
+                count: cost.count.saturating_sub(before.count),
+                nanoseconds: cost.nanoseconds.saturating_sub(before.nanoseconds),
+            };
+            (reason.clone(), cost)
+        });
+        Self {
+            guest: growth(|totals| totals.guest),
+            hypervisor: growth(|totals| totals.hypervisor),
+            stolen: growth(|totals| totals.stolen),
+            preemptions: growth(|totals| totals.preemptions),
+            migrations: growth(|totals| totals.migrations),
+            lost: growth(|totals| totals.lost),
+            exits: exits.filter(|(_, cost)| cost.count > 0).collect(),
+        }
+    }
+}
+
 /// The exits of one reason.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ExitCost {
