@@ -93,4 +93,17 @@ pub(crate) fn stat_and_record_show_steal_and_exits() {
         report.contains("STOLEN") && costs.lines().nth(2).unwrap().ends_with("msr"),
         "{report}"
     );
+    // The recorder's set-up, which is slow here, is no part of either.
+    let sampled: f64 = report.split(' ').nth(3).unwrap().parse().expect(&report);
+    let row = report
+        .split_once("STOLEN")
+        .unwrap()
+        .1
+        .lines()
+        .nth(1)
+        .unwrap();
+    let times = row
+        .split(' ')
+        .filter_map(|cell| cell.strip_suffix('s')?.parse::<f64>().ok());
+    assert!((times.sum::<f64>() - sampled).abs() < 0.8, "{report}");
 }
