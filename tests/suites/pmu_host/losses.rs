@@ -113,9 +113,10 @@ fn on_loss_fail_fails() {
         let ended = Vm::bare("--vpmu=on-loss=fail").finish();
         assert!(ended.status == Some(125) && ended.lost(kind), "{ended:?}");
         assert_eq!(ended.summary["exit"]["reason"], "counter-loss");
+        ended.stderr
     };
     let agent = Agent::pin(6);
-    assert_fails("starved");
+    assert!(assert_fails("starved").contains("no general counter to spare"));
     drop(agent);
     let _cap = cap_sample_rate();
     assert_fails("throttled");

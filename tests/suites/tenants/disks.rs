@@ -25,6 +25,8 @@ pub(crate) fn mistakes_are_refused() {
         ("--disk empty", ["is empty", "truncate"]),
         ("--disk qcow", ["qcow2", "qemu-img"]),
         ("--disk raw", ["in use", ",ro"]),
+        ("--disk empty --disk ./empty,ro", ["twice", "leave one"]),
+        ("--disk raw,readonly", ["raw,readonly", "only `,ro`"]),
         ("--net tap=nonesuch", ["no such interface", "ip tuntap add"]),
         ("--restore .", ["state", "tallyvm snapshot"]),
     ] {

@@ -74,7 +74,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
         ("host-module", check_module(reservable)),
         (
             "perf-event-paranoid",
-            check_paranoia(sysctl("perf_event_paranoid")),
+            check_paranoia(sysctl("perf_event_paranoid"), needs_perf),
         ),
         (
             "sample-rate",
@@ -167,7 +167,11 @@ fn check_counters(needs_perf: bool) -> Finding {
     }
 }
 
-fn check_paranoia(level: Option<i64>) -> Finding {
+fn check_paranoia(level: Option<i64>, guests_need_perf: bool) -> Finding {
+    let denied = match guests_need_perf {
+        true => "counting a guest's kernel",
+        false => "profiling guests, though their own counters work",
+    };
     match level {
         None => lacking(
             "this kernel has no perf events",
@@ -177,7 +181,7 @@ fn check_paranoia(level: Option<i64>) -> Finding {
         Some(level @ ..=1) => fine(level),
         Some(level) if may_monitor() => fine(format_args!("{level}, which does not bind you")),
         Some(level) => lacking(
-            format_args!("{level}, which keeps you from counting a guest's kernel"),
+            format_args!("{level}, which keeps you from {denied}"),
             "run `sudo sysctl kernel.perf_event_paranoid=1`",
         ),
     }

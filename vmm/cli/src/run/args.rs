@@ -58,7 +58,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE")]
     pub(super) console: Option<PathBuf>,
 
-    /// Run the command as USER[:GROUP], by name or number [default: you]
+    /// Run the command as USER[:GROUP], by name or number; not with --disk [default: you]
     #[arg(long, value_parser = parse_user)]
     pub(super) user: Option<Typed<User>>,
 

@@ -1,5 +1,6 @@
 //! What is to be booted: the kernel, its command line, and the folders that the guest sees.
 
+use std::collections::HashMap;
 use std::env;
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -15,6 +16,7 @@ use tallyvm_machine::snapshot::Snapshot;
 use tallyvm_machine::{Disk, KernelKind, Tap, VpmuOptions};
 
 use super::Args;
+use super::devices::DiskOption;
 use crate::units::{MIB, format_size};
 
 /// Below this, Linux dies before it can say why.
@@ -71,6 +73,7 @@ impl<'a> Guest<'a> {
             check_initrd(initrd)?;
         }
 
+        check_distinct(&args.disk)?;
         let has_disk = !args.disk.is_empty();
         let disks = match &snapshot {
             Some(snapshot) => snapshot.disks(&Vec::from_iter(
@@ -226,6 +229,21 @@ impl<'a> Guest<'a> {
         words.extend(self.args.append.iter().map(String::as_str));
         words.join(" ")
     }
+}
+
+/// A disk's lock would otherwise blame another VM.
+fn check_distinct(disks: &[DiskOption]) -> anyhow::Result<()> {
+    let mut is_written = HashMap::new();
+    for disk in disks {
+        let path = disk.path.canonicalize().unwrap_or(disk.path.clone());
+        let earlier = is_written.insert(path, disk.is_writable);
+        ensure!(
+            !earlier.is_some_and(|is_writable| is_writable || disk.is_writable),
+            "the disk {} is given twice; leave one out",
+            disk.path.display()
+        );
+    }
+    Ok(())
 }
 
 fn check_initrd(path: &Path) -> anyhow::Result<()> {

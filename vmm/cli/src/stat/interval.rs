@@ -154,6 +154,11 @@ impl Interval {
                 "~ marks an estimate: the event was sampled, or took turns on the host's counters.",
             ),
             (
+                figures.iter().any(|figure| figure.count.is_none()),
+                "An event is not counted while guests, or the host's module, hold all the counters; \
+                 -e cpu-clock needs none.",
+            ),
+            (
                 self.vms.iter().any(|vm| !vm.exits_are_traced),
                 "Exits have coarse reasons; root, with tracefs mounted, sees KVM's own.",
             ),

@@ -74,9 +74,14 @@ impl Fit {
         };
         let general = |fixed| {
             let at_once = || {
-                supply
-                    .general_counters(fixed)
-                    .min(meters.saturating_sub(fixed))
+                let free = supply.general_counters(fixed);
+                if free == 0 && supply.reserved().is_none() {
+                    log::warn!(
+                        "the host has no general counter to spare, so the guest's counts may be \
+                         estimated or missing; end the host's other users of perf, or take source=clock"
+                    );
+                }
+                free.min(meters.saturating_sub(fixed))
             };
             options.counters.unwrap_or_else(at_once)
         };

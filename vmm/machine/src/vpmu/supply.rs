@@ -1,5 +1,6 @@
 //! Chooses where a VM's counts come from, and opens that source for each vCPU.
 
+use std::io::ErrorKind;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
@@ -59,8 +60,10 @@ impl Supply {
         lease: Option<&Lease>,
     ) -> Result<Self, Error> {
         let module = HostModule::open()
-            .inspect_err(|error| log::debug!("doing without {}: {error}", HostModule::PATH))
-            .ok();
+            .inspect_err(|error| log::debug!("doing without {}: {error}", HostModule::PATH));
+        let is_denied =
+            (module.as_ref()).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
+        let module = module.ok();
         let pmu = module.as_ref().and_then(HostModule::pmu);
         let holder = module.and_then(|module| {
             let complain = |error: &_| log::warn!("doing without the host's module: {error}");
@@ -101,6 +104,11 @@ impl Supply {
                 log::warn!(
                     "using source=clock, which has cycles only, estimated from run time: {why}"
                 );
+                if is_denied {
+                    log::warn!(
+                        "the host's module would do instead; `tallyvm doctor` says how to get access to it"
+                    );
+                }
                 Ok(Self::Clock { has_module })
             }
         }

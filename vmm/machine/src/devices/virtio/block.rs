@@ -71,6 +71,9 @@ impl Disk {
                 {
                     "make it writable, or add `,ro`"
                 }
+                io::ErrorKind::NotFound if path.to_string_lossy().contains(',') => {
+                    "only `,ro` or `,rw` may follow its name"
+                }
                 _ => "give --disk a raw image that you can read",
             },
             cause,
