@@ -150,14 +150,17 @@ __asm__("ignore: iret");
 void kernel_main(uint32_t magic, const uint32_t *info)
 {
 	const char *dots = command(info, "rounds");
-	uint32_t done = 0;
+	uint32_t done = 0, rounds = 0;
 
 	(void)magic;
+	/* The command line lies low, where the VMM will be told to write. */
+	while (dots[rounds] == '.')
+		rounds++;
 	for (int vector = 0; vector < 256; vector++)
 		set_gate(vector, vector < 32 ? ignore : interrupt_handler);
 	set_up();
 	wrmsr(APIC_LVTPC, 4 << 8);
-	while (*dots++ == '.') {
+	while (rounds--) {
 		for (int i = 0; i < 1000; i++, done++) {
 			AT(uint64_t, pointer()) = value();
 			if (below(2))
