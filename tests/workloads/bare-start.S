@@ -3,6 +3,7 @@
 #define X2APIC_EOI 0x80b
 
 	.text
+	.balign 4
 	.long MAGIC, 0, -MAGIC
 
 	.globl _start, usual_fault_handler, odd_fault_handler, interrupt_handler
