@@ -85,7 +85,7 @@ pub(crate) fn stat_and_record_show_steal_and_exits() {
     );
 
     let report = host::sh(&format!(
-        "cd {}; tallyvm record {name} --duration 1 -o rec && tallyvm report rec",
+        "cd {}; tallyvm record {name} -e cpu-clock --duration 1 -o rec && tallyvm report rec",
         vms[0].folder().display()
     ));
     let (_, costs) = report.split_once("What exits cost").expect(&report);
@@ -94,14 +94,10 @@ pub(crate) fn stat_and_record_show_steal_and_exits() {
         "{report}"
     );
     // The recorder's set-up, which is slow here, is no part of either.
-    let sampled: f64 = report.split(' ').nth(3).unwrap().parse().expect(&report);
-    let row = report
-        .split_once("STOLEN")
-        .unwrap()
-        .1
-        .lines()
-        .nth(1)
-        .unwrap();
+    let after = |words| report.split_once(words).expect(&report).1;
+    let sampled = after("samples over ").split(' ').next().unwrap();
+    let sampled: f64 = sampled.parse().expect(&report);
+    let row = after("STOLEN").lines().nth(1).unwrap();
     let times = row
         .split(' ')
         .filter_map(|cell| cell.strip_suffix('s')?.parse::<f64>().ok());
