@@ -52,6 +52,7 @@ pub fn stacks_are_whole(guest: &mut Guest) {
         .with("vcpu::run")
         .with(";kvm_vcpu_ioctl;");
     assert!(in_vmm.total() > 0, "{:?}", stacks.with(";hypervisor;"));
+    in_vmm.assert_most_have(";start_thread;", 95.0);
 }
 
 /// Records `command` on instructions, and holds each state's share against the host's own counts.

@@ -118,6 +118,8 @@ struct Vcpu<'a> {
 }
 
 /// Runs the vCPU on this thread until the machine ends. Returns the exit, if this vCPU made it.
+// Profiles know the thread by this frame, which has to fit the 8 KiB that a sample copies.
+#[inline(never)]
 pub(crate) fn run(
     id: u16,
     fd: VcpuFd,
@@ -125,22 +127,7 @@ pub(crate) fn run(
     saved: Option<&PmuState>,
     board: &Board,
 ) -> Result<Option<Exit>> {
-    let fd = Kickable::new(fd)?;
-    let new_pmu = |shared| VcpuPmu::new(id, &fd, shared, board);
-    let mut pmu = board.vpmu.as_deref().map(new_pmu).transpose()?;
-    let mut vcpu = Vcpu {
-        new_pmu: pmu.as_mut().map(VcpuPmu::save),
-        follower: Follower::new(board, id),
-        is_at_rest: true,
-        is_in_pmu_access: false,
-        id,
-        fd,
-        pmu,
-        board,
-    };
-    if let Some((pmu, saved)) = vcpu.pmu.as_mut().zip(saved) {
-        pmu.restore(saved)?;
-    }
+    let mut vcpu = Vcpu::new(id, fd, saved, board)?;
     let mut attendant = Attendant::new(inbox);
     board.jail(Role::Vcpu)?;
 
@@ -164,7 +151,29 @@ pub(crate) fn run(
     vcpu.follower.finish(&vcpu.fd).map(|()| exit)
 }
 
-impl Vcpu<'_> {
+impl<'a> Vcpu<'a> {
+    // Boxed, and built out of line, to keep the frame of `run` small.
+    #[inline(never)]
+    fn new(id: u16, fd: VcpuFd, saved: Option<&PmuState>, board: &'a Board) -> Result<Box<Self>> {
+        let fd = Kickable::new(fd)?;
+        let new_pmu = |shared| VcpuPmu::new(id, &fd, shared, board);
+        let mut pmu = board.vpmu.as_deref().map(new_pmu).transpose()?;
+        let mut vcpu = Box::new(Self {
+            new_pmu: pmu.as_mut().map(VcpuPmu::save),
+            follower: Follower::new(board, id),
+            is_at_rest: true,
+            is_in_pmu_access: false,
+            id,
+            fd,
+            pmu,
+            board,
+        });
+        if let Some((pmu, saved)) = vcpu.pmu.as_mut().zip(saved) {
+            pmu.restore(saved)?;
+        }
+        Ok(vcpu)
+    }
+
     fn save(&mut self) -> Result<SavedVcpu> {
         Ok(SavedVcpu {
             kvm: state::State::save(&self.fd, &self.board.msrs)?,
