@@ -36,7 +36,7 @@ check:
 
 test: check build
 	@scripts/setup.sh test
-	TALLYVM=$(TALLYVM) cargo test --locked -p tallyvm-tests
+	TALLYVM=$(TALLYVM) cargo test --locked -p tallyvm-tests --no-fail-fast
 
 # `test` runs the vPMU's suites on one host, and this on the other three.
 test-hosts: build
