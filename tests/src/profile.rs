@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use crate::host;
 
 /// The fewest samples that a share is taken of.
-const ENOUGH: u64 = 100;
+pub(crate) const ENOUGH: u64 = 100;
 
 /// A `tallyvm record`, `stat` or `trace` in the background. It is killed when dropped.
 pub struct Watcher {

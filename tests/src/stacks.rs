@@ -1,7 +1,7 @@
 //! The profiler's checks that are the same on every kind of host.
 
 use crate::perf::host_stat_around;
-use crate::profile::{Stacks, Watcher};
+use crate::profile::{ENOUGH, Stacks, Watcher};
 use crate::{Guest, host};
 
 const TOWER: &str = ";main;a;b;";
@@ -51,8 +51,12 @@ pub fn stacks_are_whole(guest: &mut Guest) {
         .with(";hypervisor;")
         .with("vcpu::run")
         .with(";kvm_vcpu_ioctl;");
-    assert!(in_vmm.total() > 0, "{:?}", stacks.with(";hypervisor;"));
-    in_vmm.assert_most_have(";start_thread;", 95.0);
+    let whole = in_vmm.with(";start_thread;");
+    assert!(whole.total() > 0, "{:?}", stacks.with(";hypervisor;"));
+    // With a PMU, these towers leave the hypervisor only a handful of samples.
+    if in_vmm.total() >= ENOUGH {
+        in_vmm.assert_most_have(";start_thread;", 95.0);
+    }
 }
 
 /// Records `command` on instructions, and holds each state's share against the host's own counts.
