@@ -8,12 +8,13 @@ use std::process::ExitCode;
 use tallyvm_tests::perf::host_stat;
 use tallyvm_tests::{Needs, Place, Test, host, run_suite};
 
-/// What is measured, the guest's word for it, and the two sizes in hundreds.
+/// What is measured, the guest's word for it, and the two sizes in hundreds. They differ by
+/// some 300 million instructions, since one launch differs from the next by several million.
 const WORK: [(&str, &str, [usize; 2]); 4] = [
-    ("an exit that KVM handles", "cpuid", [10, 200]),
-    ("an exit to read a counter", "read", [10, 60]),
-    ("an overflow, with its interrupt", "sample", [1, 3]),
-    ("a change of event", "rotate", [1, 6]),
+    ("an exit that KVM handles", "cpuid", [10, 1000]),
+    ("an exit to read a counter", "read", [10, 300]),
+    ("an overflow, with its interrupt", "sample", [1, 60]),
+    ("a change of event", "rotate", [1, 150]),
 ];
 
 fn main() -> ExitCode {
