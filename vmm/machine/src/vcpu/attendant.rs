@@ -98,6 +98,8 @@ impl Attendant {
     }
 
     /// Whoever gave the order may have stopped waiting for the reply.
+    // Saving takes 5 KiB of stack, which in the frame of `attend` would cut a host's samples short.
+    #[inline(never)]
     fn obey(&mut self, order: Order, vcpu: &mut Vcpu) {
         match order {
             Order::Pause => self.is_paused = true,
