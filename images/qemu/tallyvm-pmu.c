@@ -34,8 +34,9 @@
 
 #define COUNTER_RANGE BIT_ULL(48)
 
-#define EVENT_CYCLES 0x76
-#define MAX_WEIGHT   20
+#define EVENT_CYCLES       0x76
+#define EVENT_INSTRUCTIONS 0xc0
+#define MAX_WEIGHT         20
 /* With its unit mask. */
 #define EVENT_SPECULATIVE_LOCKS 0x0825
 
@@ -146,8 +147,10 @@ static bool counts_in(uint64_t select, int mode)
            (!sides || (sides & side));
 }
 
-static uint64_t event_total(const PmuState *pmu, uint64_t select)
+static uint64_t event_total(CPUX86State *env, uint64_t select)
 {
+    const PmuState *pmu = &env->pmu;
+    PmuFault fault = env_archcpu(env)->pmu_fault;
     uint64_t total = 0;
     Weights weights;
 
@@ -155,6 +158,11 @@ static uint64_t event_total(const PmuState *pmu, uint64_t select)
         return 0;
     }
     select_weights(select, weights);
+    if (fault == PMU_FAULT_MISCOUNT && (uint8_t)select == EVENT_INSTRUCTIONS) {
+        weights[PMU_JCC_TAKEN]++;
+    } else if (fault == PMU_FAULT_IGNORE_GUEST_ONLY) {
+        select &= ~SELECT_GUEST_ONLY;
+    }
     for (int mode = 0; mode < PMU_MODES; mode++) {
         uint64_t n[PMU_KINDS];
 
@@ -188,7 +196,7 @@ static uint64_t all_retired(const PmuState *pmu)
 static void advance(CPUX86State *env, PmuCounter *counter)
 {
     PmuState *pmu = &env->pmu;
-    uint64_t total = event_total(pmu, counter->select);
+    uint64_t total = event_total(env, counter->select);
     uint64_t bit = BIT_ULL(counter - pmu->counter);
 
     if (!(pmu->stopped & bit)) {
@@ -198,7 +206,8 @@ static void advance(CPUX86State *env, PmuCounter *counter)
     if (counter->value >= COUNTER_RANGE) {
         counter->value %= COUNTER_RANGE;
         pmu->overflowed |= bit;
-        if ((counter->select & SELECT_INTERRUPT) && !pmu->interrupt_at) {
+        if ((counter->select & SELECT_INTERRUPT) && !pmu->interrupt_at &&
+            env_archcpu(env)->pmu_fault != PMU_FAULT_NO_PMI) {
             pmu->interrupt_at = all_retired(pmu) + env_archcpu(env)->pmu_skid;
         }
     }
@@ -310,7 +319,7 @@ bool pmu_wrmsr(CPUX86State *env, uint32_t msr, uint64_t value)
     advance(env, counter);
     if (is_select) {
         counter->select = value;
-        counter->origin = event_total(&env->pmu, value);
+        counter->origin = event_total(env, value);
     } else {
         counter->value = value % COUNTER_RANGE;
     }

@@ -32,6 +32,14 @@ typedef enum PmuKind {
 /* An instruction's kind rides above cc_op in its unwind data. */
 #define PMU_KIND_SHIFT 8
 
+/* What the PMU does wrong on purpose. images/src/lab/cpu.rs has the same list. */
+typedef enum PmuFault {
+    PMU_FAULT_NONE,
+    PMU_FAULT_MISCOUNT,
+    PMU_FAULT_NO_PMI,
+    PMU_FAULT_IGNORE_GUEST_ONLY,
+} PmuFault;
+
 typedef struct PmuCounter {
     uint64_t select;
     uint64_t value;  /* as of `origin` */

@@ -2,6 +2,7 @@
 
 mod build;
 mod console;
+mod cpu;
 mod qemu;
 
 use std::ffi::OsString;

@@ -1,15 +1,16 @@
 //! The emulated machine: QEMU's command line, its process and its file servers.
 
+use std::io;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::{env, io};
 
 use nix::sys::signal::Signal;
 use tallyvm_share::Server;
 
 use super::console::Console;
+use super::cpu::{Quirks, SKID_VAR};
 use super::{Config, Flavour};
 use crate::layout::Export;
 use crate::session::PORT_NAME;
@@ -20,7 +21,6 @@ pub(super) const PROGRAM: &str = "qemu-system-x86_64";
 pub(super) const FIRMWARE: [&str; 2] = ["/usr/share/qemu", "/usr/share/seabios"];
 const TCG: &str = "tcg,thread=multi";
 const PERFMON_V2: &str = ",x-perfmon-v2=on,xlevel=0x80000022";
-const SKID_VAR: &str = "TALLYVM_LAB_SKID";
 
 /// QEMU emulates no XSAVEC, without which KVM gives its guests wrong XSAVE sizes. So the CPU has
 /// no XSAVE, and nothing that depends on it, nor its leaf of CPUID, which rr would believe.
@@ -44,6 +44,8 @@ pub enum Error {
     Spawn(PathBuf, #[source] io::Error),
     #[error("{SKID_VAR} must be a number of instructions, not {0:?}")]
     Skid(String),
+    #[error("cannot use the lab's settings")]
+    Setting(#[source] io::Error),
     #[error(transparent)]
     Share(#[from] tallyvm_share::Error),
 }
@@ -126,19 +128,21 @@ impl Machine<'_> {
         if self.config.flavour == Flavour::Plain {
             return Ok(CPU.into());
         }
-        let skid = match env::var(SKID_VAR) {
-            Ok(text) => {
-                let skid: u32 = text.parse().map_err(|_| Error::Skid(text))?;
-                format!(",x-pmu-skid={skid}")
-            }
-            Err(_) => String::new(),
-        };
-        let v2 = if self.config.perfmon_v2 {
-            PERFMON_V2
-        } else {
-            ""
-        };
-        Ok(format!("{CPU},+perfctr-core{skid}{v2}"))
+        let Quirks {
+            skid,
+            fault,
+            signature,
+        } = Quirks::from_env()?;
+        let mut cpu = format!("{CPU},+perfctr-core,x-pmu-skid={skid},x-pmu-fault={fault}");
+        if let Some(signature) = signature {
+            let (family, model) = (signature.family(), signature.model());
+            cpu += &format!(",family={family},model={model}");
+            cpu += &format!(",stepping={}", signature.stepping());
+        }
+        if self.config.perfmon_v2 {
+            cpu += PERFMON_V2;
+        }
+        Ok(cpu)
     }
 }
 
