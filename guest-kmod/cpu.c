@@ -11,10 +11,19 @@
 
 #include <linux/gfp.h>
 #include <linux/percpu.h>
+#include <linux/version.h>
+#include <asm/msr.h>
 #include <asm/nmi.h>
 #include <asm/processor.h>
 
 #include "vpmu.h"
+
+#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 16, 0)
+#define cpuid_base_hypervisor	hypervisor_cpuid_base
+#define wrmsrq			wrmsrl
+#else
+#include <asm/cpuid/api.h>
+#endif
 
 /* In masks of slots, this stands for the trace. */
 #define TRACE	BIT(VPMU_PV_COUNTERS)
@@ -111,7 +120,7 @@ static void add_start(struct vpmu_cpu *cpu, unsigned int slot)
 
 static void ring(struct vpmu_cpu *cpu, unsigned int flags)
 {
-	wrmsrl(doorbell_msr, __pa(cpu->page) | cpu->length | flags);
+	wrmsrq(doorbell_msr, __pa(cpu->page) | cpu->length | flags);
 	cpu->length = 0;
 }
 
@@ -338,7 +347,7 @@ int __init vpmu_cpus_init(void)
 
 	if (!boot_cpu_has(X86_FEATURE_HYPERVISOR))
 		return -ENODEV;
-	base = hypervisor_cpuid_base(VPMU_PV_SIGNATURE, 1);
+	base = cpuid_base_hypervisor(VPMU_PV_SIGNATURE, 1);
 	if (!base)
 		return -ENODEV;
 	doorbell_msr = cpuid_eax(base + 1);

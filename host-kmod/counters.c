@@ -83,12 +83,15 @@ static void arm(struct vh_slot *slot, struct vh_counter *counter)
 	if (fires_at == slot->fires_at && !(event->hw.state & PERF_HES_STOPPED))
 		return;
 
+	/* Intel's driver starts a fixed counter only when the PMU is next enabled. */
+	event->pmu->pmu_disable(event->pmu);
 	event->pmu->stop(event, PERF_EF_UPDATE);
 	if (fires_at)
 		period = max_t(s64, fires_at - local64_read(&event->count), SHORTEST_PERIOD);
 	local64_set(&event->hw.period_left, period);
 	WRITE_ONCE(slot->fires_at, fires_at);
 	event->pmu->start(event, PERF_EF_RELOAD);
+	event->pmu->pmu_enable(event->pmu);
 }
 
 static void miss(struct vh_session *session, unsigned int index)

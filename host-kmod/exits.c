@@ -17,7 +17,8 @@ struct exit_entry {
 };
 
 struct exit_name {
-	u32 reason;
+	/* SVM_EXIT_ERR is -1 in 32 or 64 bits, by the version. The event has the lower half. */
+	u64 reason;
 	const char *name;
 };
 
@@ -33,7 +34,7 @@ const char *vh_exit_name(u32 reason)
 {
 	const struct exit_name *known = is_vmx() ? vmx_names : svm_names;
 
-	while (known->name && known->reason != reason)
+	while (known->name && (u32)known->reason != reason)
 		known++;
 	return known->name;
 }

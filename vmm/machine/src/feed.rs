@@ -35,19 +35,23 @@ const BATCH_BYTES: usize = 64 << 10;
 pub(crate) struct Feeds {
     /// It holds some megabytes, which go with its last user.
     inspector: Mutex<Weak<Inspector>>,
+    /// It learns nothing itself, but keeps its siblings from repeating a search that has failed.
+    eldest: Mutex<Inspector>,
     opened: AtomicU64,
 }
 
 impl Feeds {
     pub(crate) fn inspector(&self) -> Arc<Inspector> {
         let mut shared = lock(&self.inspector);
-        let inspector = shared.upgrade().unwrap_or_default();
+        let inspector =
+            (shared.upgrade()).unwrap_or_else(|| Arc::new(lock(&self.eldest).sibling()));
         *shared = Arc::downgrade(&inspector);
         inspector
     }
 
     /// After a reboot the kernel is elsewhere.
     pub(crate) fn forget_guest(&self) {
+        *lock(&self.eldest) = Inspector::default();
         *lock(&self.inspector) = Weak::new();
     }
 

@@ -5,14 +5,14 @@ use std::slice;
 use std::sync::Arc;
 
 use crate::Observer;
-use crate::testing::{Guest, KALLSYMS, ORC_ENTRIES, ORC_IPS, STACK};
+use crate::testing::{Guest, KALLSYMS, ORC_ENTRIES, ORC_IPS, RELEASES, STACK};
 
 /// The first byte picks the kernel's age. Each three after it are a place and a value.
 fn damage(tables: &[Range<u64>], input: &[u8]) {
     let Some((age, changes)) = input.split_first() else {
         return;
     };
-    let guest = Guest::new(age & 1 == 0, age & 2 == 0);
+    let guest = Guest::new(RELEASES[usize::from(age & 1 | age >> 1 & 2)], age & 2 == 0);
     for &[low, high, value] in changes.as_chunks().0 {
         let place = usize::from(u16::from_le_bytes([low, high]));
         let table = &tables[place % tables.len()];

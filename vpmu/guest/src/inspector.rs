@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use vm_memory::GuestMemoryMmap;
 
-use crate::linux::{self, Caches, Image, Linux};
+use crate::linux::{Caches, Image, Linux, Unreadable};
 use crate::reader::Reader;
 use crate::{Mapping, Snapshot, Stack, Task, VcpuState};
 
-/// A search reads the whole kernel, so a guest may not have us do it again and again.
+/// A search reads the whole kernel. It is repeated only if it found no trace of Linux, and a guest
+/// may not have us do even that again and again.
 const SEARCHES: u8 = 3;
 const BETWEEN_SEARCHES: Duration = Duration::from_secs(1);
 
@@ -30,10 +31,27 @@ pub struct Inspector {
     /// `None` inside once the search is given up.
     linux: OnceLock<Option<Linux>>,
     findings: OnceLock<Findings>,
-    searches: Mutex<(u8, Option<Instant>)>,
+    failures: Arc<Mutex<Failures>>,
+}
+
+/// The searches that were in vain.
+#[derive(Default)]
+struct Failures {
+    count: u8,
+    last: Option<Instant>,
+    /// Why there will be no more.
+    verdict: Option<Unreadable>,
 }
 
 impl Inspector {
+    /// Another inspector of the same boot. It learns for itself, but repeats no search that failed.
+    pub fn sibling(&self) -> Self {
+        Self {
+            failures: self.failures.clone(),
+            ..Self::default()
+        }
+    }
+
     /// Looks for Linux, unless it is known. The vCPU may have run on since `state` was read.
     /// If this is never called, or called before the kernel is up, a snapshot does it.
     pub fn learn(&self, memory: &GuestMemoryMmap, state: &VcpuState) {
@@ -41,23 +59,30 @@ impl Inspector {
             return;
         }
         // Another vCPU that is searching must not hold this one up.
-        let Ok(mut searches) = self.searches.try_lock() else {
+        let Ok(mut failures) = self.failures.try_lock() else {
             return;
         };
-        let (count, last) = *searches;
-        if last.is_some_and(|last| last.elapsed() < BETWEEN_SEARCHES) {
-            return;
+        let is_due = (failures.last).is_none_or(|last| last.elapsed() >= BETWEEN_SEARCHES);
+        if failures.verdict.is_none()
+            && is_due
+            && let Some(image) = Image::locate(memory, state)
+        {
+            match Linux::learn(&image) {
+                Ok((linux, findings)) => return self.conclude(Some(linux), findings),
+                Err(Unreadable::NotLinux) if failures.count + 1 < SEARCHES => {
+                    failures.count += 1;
+                    failures.last = Some(Instant::now());
+                }
+                Err(verdict) => failures.verdict = Some(verdict),
+            }
         }
-        let Some(image) = Image::locate(memory, state) else {
-            return;
-        };
-        let outcome = Linux::learn(&image);
-        *searches = (count + 1, Some(Instant::now()));
-        let (linux, findings) = match outcome {
-            Some((linux, findings)) => (Some(linux), findings),
-            None if count + 1 < SEARCHES => return,
-            None => (None, Findings::lacking(linux::NO_KALLSYMS)),
-        };
+        if let Some(verdict) = &failures.verdict {
+            let lacks = vec![verdict.to_string()];
+            self.conclude(None, Findings { linux: None, lacks });
+        }
+    }
+
+    fn conclude(&self, linux: Option<Linux>, findings: Findings) {
         self.findings.get_or_init(|| findings);
         self.linux.get_or_init(|| linux);
     }
@@ -90,15 +115,6 @@ impl Inspector {
     /// Whether it can tell the guest's processes apart.
     pub fn knows_tasks(&self) -> bool {
         self.linux().is_some_and(Linux::knows_tasks)
-    }
-}
-
-impl Findings {
-    fn lacking(lack: &str) -> Self {
-        Self {
-            linux: None,
-            lacks: vec![lack.into()],
-        }
     }
 }
 

@@ -40,8 +40,8 @@ const TASK: u64 = item(1);
 const MM: u64 = item(2);
 pub(crate) const MAPLE_NODE: u64 = item(3);
 const VMA: u64 = item(4);
-const FILE: u64 = item(5);
-const MOUNT: u64 = item(6);
+pub(crate) const FILE: u64 = item(5);
+pub(crate) const MOUNT: u64 = item(6);
 pub(crate) const DENTRIES: [u64; 3] = [item(7), item(8), item(9)];
 const NAMES: u64 = item(10);
 const PAGE_CACHE: u64 = item(11);
@@ -49,10 +49,23 @@ pub(crate) const MODULE: u64 = item(12);
 const MODULE_SYMBOLS: u64 = item(13);
 const MODULES: u64 = item(14);
 pub(crate) const STACK: u64 = item(15);
+const SUPERBLOCK: u64 = item(19);
 pub(crate) const PT_REGS: u64 = STACK + 24;
 
+/// The releases whose tables differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Release {
+    V6_1,
+    V6_12,
+    V7_0,
+    V7_1,
+}
+
+pub(crate) const RELEASES: [Release; 4] =
+    [Release::V6_1, Release::V6_12, Release::V7_0, Release::V7_1];
+
 /// Each member takes a word, unless it has a type: `name:type`.
-const STRUCTS: [(&str, &str); 17] = [
+const STRUCTS: [(&str, &str); 18] = [
     ("task_struct", "pid tgid group_leader mm comm"),
     ("maple_tree", "ma_root"),
     ("context", "ctx_id tlb_gen vdso vdso_image"),
@@ -68,9 +81,10 @@ const STRUCTS: [(&str, &str); 17] = [
     ),
     ("path", "mnt dentry"),
     ("file", "f_mode f_mapping f_path:path"),
+    ("backing_file", "file:file user_path:path"),
     ("qstr", "name"),
-    ("dentry", "d_parent d_name:qstr"),
-    ("vfsmount", "mnt_root"),
+    ("dentry", "d_parent d_name:qstr d_sb"),
+    ("vfsmount", "mnt_root mnt_sb"),
     ("mount", "mnt_parent mnt_mountpoint mnt:vfsmount"),
     ("xarray", "xa_head"),
     ("address_space", "i_pages:xarray"),
@@ -113,8 +127,8 @@ fn btf() -> Vec<u8> {
     words.chain(strings).collect()
 }
 
-/// Every token stands for itself. `is_old` is for Linux before 6.4.
-fn kallsyms(symbols: &[(u64, String)], is_old: bool) -> Vec<u8> {
+/// Every token stands for itself.
+fn kallsyms(symbols: &[(u64, String)], release: Release) -> Vec<u8> {
     let offset = |&(address, _): &(u64, _)| match address.checked_sub(TEXT) {
         Some(offset) => !(offset as u32),
         None => address as u32,
@@ -138,6 +152,15 @@ fn kallsyms(symbols: &[(u64, String)], is_old: bool) -> Vec<u8> {
         .flat_map(|token| (2 * token).to_le_bytes())
         .collect();
     let count = (symbols.len() as u32).to_le_bytes().into();
+    if matches!(release, Release::V7_0 | Release::V7_1) {
+        let pad = |table: Vec<u8>| [&table[..], &[0; 3][..table.len().wrapping_neg() % 4]].concat();
+        let mut bytes = [count, names, markers, tokens, index].map(pad).concat();
+        for (address, _) in symbols {
+            let place = KALLSYMS + bytes.len() as u64;
+            bytes.extend((address.wrapping_sub(place) as u32).to_le_bytes());
+        }
+        return bytes;
+    }
     let mut tables = [
         count,
         names,
@@ -147,7 +170,7 @@ fn kallsyms(symbols: &[(u64, String)], is_old: bool) -> Vec<u8> {
         offsets,
         TEXT.to_le_bytes().into(),
     ];
-    tables.rotate_right(if is_old { 2 } else { 0 });
+    tables.rotate_right(if release == Release::V6_1 { 2 } else { 0 });
     tables
         .iter_mut()
         .for_each(|table| table.resize(table.len().next_multiple_of(8), 0));
@@ -161,7 +184,7 @@ pub(crate) struct Guest {
 }
 
 impl Guest {
-    pub(crate) fn new(is_old: bool, has_btf: bool) -> Self {
+    pub(crate) fn new(release: Release, has_btf: bool) -> Self {
         let guest = Self {
             memory: GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 6 << 20)]).unwrap(),
             state: VcpuState {
@@ -184,7 +207,7 @@ impl Guest {
             },
         };
         guest.map();
-        guest.write_tables(is_old, has_btf);
+        guest.write_tables(release, has_btf);
         guest.write_structures();
         guest
     }
@@ -212,9 +235,13 @@ impl Guest {
         );
     }
 
-    fn write_tables(&self, is_old: bool, has_btf: bool) {
+    fn write_tables(&self, release: Release, has_btf: bool) {
         // `outer` has saved registers above its frame, and `inner` has just a return address.
-        let (call, registers) = if is_old { (0, 1) } else { (2, 3) };
+        let (sp, call, registers) = match release {
+            Release::V6_1 => (5, 0, 1),
+            Release::V6_12 | Release::V7_0 => (5, 2, 3),
+            Release::V7_1 => (3, 2, 3),
+        };
         let ips = [TEXT + 0x100, TEXT + 0x200]
             .into_iter()
             .zip([ORC_IPS, ORC_IPS + 4]);
@@ -224,7 +251,7 @@ impl Guest {
         self.write(ORC_IPS, &ips);
         self.write(
             ORC_ENTRIES,
-            &[8, 0, 0, 0, 5, call, 0, 0, 0, 0, 5, registers],
+            &[8, 0, 0, 0, sp, call, 0, 0, 0, 0, sp, registers],
         );
         let btf = btf();
         self.write(BTF, if has_btf { &btf } else { &[] });
@@ -235,7 +262,9 @@ impl Guest {
             (TEXT, "T_text"),
             (TEXT + 0x100, "tinner"),
             (TEXT + 0x1f0, "treturn_thunk"),
-            (TEXT + 0x200, "Touter"),
+            (TEXT + 0x200, "T__entry_text_start"),
+            (TEXT + 0x204, "Touter"),
+            (TEXT + 0x280, "T__entry_text_end"),
             (TEXT + 0x300, "T_etext"),
             (ORC_IPS, "R__start_orc_unwind_ip"),
             (ORC_IPS + 8, "R__stop_orc_unwind_ip"),
@@ -251,7 +280,7 @@ impl Guest {
             .into_iter()
             .chain(filler)
             .collect();
-        self.write(KALLSYMS, &kallsyms(&symbols, is_old));
+        self.write(KALLSYMS, &kallsyms(&symbols, release));
     }
 
     fn write_structures(&self) {
@@ -274,9 +303,9 @@ impl Guest {
         self.put(MAPLE_NODE + 128, &[0, VMA]);
         self.put(VMA, &[PROGRAM, PROGRAM + 0x1000, 5, 0, FILE]);
         self.put(FILE, &[0, PAGE_CACHE, MOUNT + 16, DENTRIES[0]]);
-        self.put(MOUNT, &[MOUNT, 0, DENTRIES[2]]);
+        self.put(MOUNT, &[MOUNT, 0, DENTRIES[2], SUPERBLOCK]);
         self.put(DENTRIES[0], &[DENTRIES[1], NAMES]);
-        self.put(DENTRIES[1], &[DENTRIES[2], NAMES + 5]);
+        self.put(DENTRIES[1], &[DENTRIES[2], NAMES + 5, SUPERBLOCK]);
         self.write(NAMES, b"prog\0bin\0helper\0");
         self.put(MODULES, &[MODULE]);
         self.put(

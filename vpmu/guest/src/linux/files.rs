@@ -7,8 +7,9 @@ use crate::reader::{PAGE, Reader};
 const LONGEST_PATH: usize = 1024;
 const MOST_STEPS: usize = 128;
 const LONGEST_NAME: usize = 256;
-/// `f_mode`'s mark for a file that an overlay has opened on a lower layer.
-const FMODE_BACKING: u32 = 1 << 25;
+/// `f_mode`'s mark for a file that an overlay has opened on a lower layer is one of these. It has
+/// moved, in stable releases too, and the other bit may be `FMODE_NONOTIFY`.
+const FMODE_BACKING: u32 = 1 << 24 | 1 << 25;
 
 pub(super) struct Files {
     mode: u64,
@@ -19,6 +20,8 @@ pub(super) struct Files {
     path_dentry: u64,
     dentry_parent: u64,
     dentry_name: u64,
+    dentry_superblock: u64,
+    mount_superblock: u64,
     mount_root: u64,
     /// Where `struct vfsmount` lies in `struct mount`.
     mount_inner: u64,
@@ -42,6 +45,8 @@ impl Files {
             path_dentry: btf.offset("path.dentry")?,
             dentry_parent: btf.offset("dentry.d_parent")?,
             dentry_name: btf.offset("dentry.d_name.name")?,
+            dentry_superblock: btf.offset("dentry.d_sb")?,
+            mount_superblock: btf.offset("vfsmount.mnt_sb")?,
             mount_root: btf.offset("vfsmount.mnt_root")?,
             mount_inner: btf.offset("mount.mnt")?,
             mount_parent: btf.offset("mount.mnt_parent")?,
@@ -66,9 +71,19 @@ impl Files {
         path
     }
 
+    /// The offset of the path by which a backing file was opened. In any other file that is
+    /// beyond the structure, and holds no mount and dentry of one file system.
+    fn user_path(&self, reader: &Reader, file: u64) -> Option<u64> {
+        let mode: u32 = reader.field(file, self.mode)?;
+        let field = self.user_path.filter(|_| mode & FMODE_BACKING != 0)?;
+        let mount = reader.pointer(file, field + self.path_mount)?;
+        let dentry = reader.pointer(file, field + self.path_dentry)?;
+        let superblock = reader.pointer(mount, self.mount_superblock)?;
+        (reader.pointer(dentry, self.dentry_superblock)? == superblock).then_some(field)
+    }
+
     fn prepend_names(&self, reader: &Reader, file: u64, path: &mut String) -> Option<()> {
-        let is_backing = reader.field::<u32>(file, self.mode)? & FMODE_BACKING != 0;
-        let field = self.user_path.filter(|_| is_backing).unwrap_or(self.path);
+        let field = self.user_path(reader, file).unwrap_or(self.path);
         let mut mount = reader.pointer(file, field + self.path_mount)?;
         let mut dentry = reader.pointer(file, field + self.path_dentry)?;
         for _ in 0..MOST_STEPS {

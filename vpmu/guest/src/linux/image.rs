@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use memchr::memmem;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::VcpuState;
@@ -10,9 +11,11 @@ use crate::reader::Reader;
 /// Linux maps its image somewhere in here (Documentation/arch/x86/x86_64/mm.rst).
 pub(super) const KERNEL_MAP: Range<u64> = 0xffff_ffff_8000_0000..0xffff_ffff_c000_0000;
 /// The image starts at a multiple of this, and is mapped in pages of this size at first.
-pub(super) const ALIGNMENT: usize = 2 << 20;
+const ALIGNMENT: usize = 2 << 20;
 /// The most that is copied of any one part.
 const LARGEST_PART: u64 = 64 << 20;
+const MOST_SEARCHED: u64 = 128 << 20;
+const MOST_MATCHES: usize = 16;
 
 /// With page-table isolation a process has two roots, and user mode runs on the upper one.
 const USER_ROOT: u64 = 1 << 12;
@@ -53,6 +56,29 @@ impl<'a> Image<'a> {
             memory,
             addresses: start..last + ALIGNMENT as u64,
             physical_start,
+        })
+    }
+
+    /// The first few addresses that hold `text`.
+    pub(super) fn find(&self, text: &'static [u8]) -> impl Iterator<Item = u64> {
+        let Range { start, end } = self.addresses;
+        let in_chunk = move |chunk: u64| {
+            let bytes = self.copy(chunk..end.min(chunk + (ALIGNMENT + text.len() - 1) as u64))?;
+            let places = memmem::find_iter(&bytes, text).take(MOST_MATCHES);
+            Some(places.map(|at| chunk + at as u64).collect::<Vec<_>>())
+        };
+        let chunks = (start..end.min(start + MOST_SEARCHED)).step_by(ALIGNMENT);
+        chunks.map_while(in_chunk).flatten().take(MOST_MATCHES)
+    }
+
+    /// The numbers that the release in its banner starts with, such as `6.12.1`.
+    pub(super) fn version(&self) -> Option<String> {
+        const BANNER: &[u8] = b"Linux version ";
+        self.find(BANNER).find_map(|at| {
+            let at = at + BANNER.len() as u64;
+            let release = self.copy(at..at + 12)?.into_iter().map(char::from);
+            let version = release.take_while(|&c| c.is_ascii_digit() || c == '.');
+            Some(version.collect::<String>()).filter(|version| !version.is_empty())
         })
     }
 

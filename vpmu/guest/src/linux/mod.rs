@@ -15,6 +15,7 @@ mod tests;
 mod trees;
 mod unwind;
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -26,7 +27,7 @@ use crate::{Findings, KernelFrame, Mapping, Snapshot, Stack, SymbolTable, Task, 
 use btf::Btf;
 use files::Files;
 pub(crate) use image::Image;
-use kallsyms::Kallsyms;
+use kallsyms::{Kallsyms, Missing};
 use landmarks::Landmarks;
 use mappings::Mappings;
 use modules::Modules;
@@ -38,14 +39,12 @@ pub(crate) const DEEPEST_STACK: usize = 127;
 /// A kernel's names take a fifth of this.
 const MOST_NAME_BYTES: usize = 32 << 20;
 
-pub(crate) const NO_KALLSYMS: &str = "the guest's kernel has no symbol table that can be read, so \
-    nothing in the guest has a name; build it with CONFIG_KALLSYMS_ALL and CONFIG_DEBUG_INFO_BTF";
 const NO_BTF: &str = "the guest's kernel has no BTF, so its processes, their functions and its \
     modules have no names; build it with CONFIG_DEBUG_INFO_BTF";
 const NO_TASKS: &str = "the guest's kernel does not say where its current task is, so its \
     processes and their functions have no names; build it with CONFIG_KALLSYMS_ALL";
 const NO_MAPPINGS: &str = "the guest's kernel keeps its processes' mappings in an unknown way, so \
-    their functions have no names; Linux 6.1 and 6.12 are known to work";
+    their functions have no names; Linux 6.1, 6.12 and 7.3 are known to work";
 
 /// The kernel itself, or a module.
 struct Code {
@@ -66,6 +65,37 @@ pub(crate) struct Linux {
     mappings: Option<Mappings>,
 }
 
+/// Why nothing can be learnt from an image.
+pub(crate) enum Unreadable {
+    /// Not even a banner is there. The vCPU's page tables may not have shown all of it.
+    NotLinux,
+    NoKallsyms {
+        version: String,
+    },
+    UnknownKallsyms {
+        version: String,
+    },
+}
+
+impl fmt::Display for Unreadable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SO: &str = "so nothing in the guest has a name";
+        match self {
+            Self::NotLinux => write!(f, "no Linux was found in the guest's memory, {SO}"),
+            Self::NoKallsyms { version } => write!(
+                f,
+                "the guest's Linux {version} has no symbol table, {SO}; build it with \
+                 CONFIG_KALLSYMS_ALL and CONFIG_DEBUG_INFO_BTF"
+            ),
+            Self::UnknownKallsyms { version } => write!(
+                f,
+                "the guest's Linux {version} keeps its symbols in a format that this tallyvm \
+                 cannot read, {SO}; use a newer tallyvm, or a Linux from 6.1 to 7.3"
+            ),
+        }
+    }
+}
+
 /// What one vCPU has read lately.
 #[derive(Default)]
 pub(crate) struct Caches {
@@ -74,8 +104,18 @@ pub(crate) struct Caches {
 }
 
 impl Linux {
-    pub(crate) fn learn(image: &Image) -> Option<(Self, Findings)> {
-        let (symbols, landmarks) = read_symbols(image)?;
+    pub(crate) fn learn(image: &Image) -> Result<(Self, Findings), Unreadable> {
+        let learnt = Kallsyms::find(image)
+            .and_then(|kallsyms| Self::with(image, kallsyms).ok_or(Missing::UnknownFormat));
+        learnt.map_err(|missing| match (image.version(), missing) {
+            (None, _) => Unreadable::NotLinux,
+            (Some(version), Missing::NoTables) => Unreadable::NoKallsyms { version },
+            (Some(version), Missing::UnknownFormat) => Unreadable::UnknownKallsyms { version },
+        })
+    }
+
+    fn with(image: &Image, kallsyms: Kallsyms) -> Option<(Self, Findings)> {
+        let (symbols, landmarks) = read_symbols(kallsyms);
         let section = |name| image.copy(landmarks.section(name)?);
         let orc = section("orc_unwind").and_then(|entries| {
             Some(Orc {
@@ -85,7 +125,9 @@ impl Linux {
                 entries,
             })
         });
-        let numbering = orc.as_ref().map_or(Numbering::New, |orc| orc.numbering);
+        let numbering = orc
+            .as_ref()
+            .map_or(Numbering::NewKinds, |orc| orc.numbering);
 
         let btf = section("BTF");
         let btf = btf.as_deref().and_then(Btf::parse);
@@ -148,8 +190,11 @@ impl Linux {
             snapshot.task = tasks.describe(&reader, task);
             process = tasks.process(&reader, task);
             // A walk that lost its way still has the user stack beneath it. But entry code may
-            // not have saved this entry's registers yet, and the last one's would mislead.
-            if !last.is_in_user_mode() && !self.entry_text.contains(&last.address()) {
+            // not have saved this entry's registers yet, and the last one's would mislead. Once
+            // it has made a call they are saved, and that is where frame pointers end.
+            let is_entering =
+                last.left != Left::ByCall && self.entry_text.contains(&last.address());
+            if !last.is_in_user_mode() && !is_entering {
                 last = (tasks.entry_frame(&reader, state.kernel_gs_base)).unwrap_or(last);
             }
             if process.is_none() {
@@ -267,10 +312,10 @@ impl Code {
     }
 }
 
-fn read_symbols(image: &Image) -> Option<(SymbolTable, Landmarks)> {
+fn read_symbols(kallsyms: Kallsyms) -> (SymbolTable, Landmarks) {
     let (mut symbols, mut landmarks) = (SymbolTable::default(), Landmarks::default());
     let mut name_bytes = 0;
-    Kallsyms::find(image)?.for_each(|address, kind, name| {
+    kallsyms.for_each(|address, kind, name| {
         // A function's padding has a symbol of its own, which no frame is ever in.
         if name.starts_with(b"__pfx_") {
             return;
@@ -282,5 +327,5 @@ fn read_symbols(image: &Image) -> Option<(SymbolTable, Landmarks)> {
         }
     });
     symbols.sort();
-    Some((symbols, landmarks))
+    (symbols, landmarks)
 }

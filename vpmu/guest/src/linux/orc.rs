@@ -49,44 +49,53 @@ impl Rule {
     };
 }
 
-/// Linux 6.4 gave the kinds new numbers.
+/// How a kernel numbers the kinds and the bases.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Numbering {
-    Old,
-    New,
+    Original,
+    /// Since Linux 6.4.
+    NewKinds,
+    /// Since Linux 7.1, which keeps the new kinds.
+    NewBases,
 }
 
 impl Numbering {
-    /// Goes by the entries, since distributions backport. Nearly all that have a frame are calls.
+    /// Goes by the entries, since distributions backport. Most are of calls, with a frame at SP.
     pub(super) fn of(entries: &[u8]) -> Self {
-        let sample = entries.chunks_exact(ENTRY_SIZE).step_by(97);
-        let votes = sample.filter(|entry| base(entry[4]) != Base::Undefined);
-        match votes
-            .map(|entry| if entry[5] & 3 == 0 { -1 } else { 1 })
-            .sum::<i64>()
-        {
-            ..0 => Self::Old,
-            _ => Self::New,
-        }
+        let votes = |numbering: &Self| {
+            let sample = entries.chunks_exact(ENTRY_SIZE).step_by(97);
+            let is_usual = |entry: &&[u8]| {
+                (numbering.base(entry[4]), numbering.kind(entry[5])) == (Base::Sp, Kind::Call)
+            };
+            sample.filter(is_usual).count()
+        };
+        let all = [Self::Original, Self::NewBases, Self::NewKinds];
+        all.into_iter().max_by_key(votes).unwrap_or(Self::NewKinds)
     }
 
     fn kind(self, bits: u8) -> Kind {
         let kinds = [Kind::Call, Kind::Registers, Kind::InterruptFrame];
         let index = match self {
-            Self::Old => bits & 3,
-            Self::New => (bits & 7).wrapping_sub(2),
+            Self::Original => bits & 3,
+            Self::NewKinds | Self::NewBases => (bits & 7).wrapping_sub(2),
         };
         kinds.get(usize::from(index)).copied().unwrap_or(Kind::End)
     }
-}
 
-fn base(bits: u8) -> Base {
-    use Base::*;
-    let bases = [
-        Undefined, CallersSp, Dx, Di, Bp, Sp, R10, R13, BpIndirect, SpIndirect,
-    ];
-    let base = bases.get(usize::from(bits & 0xf));
-    base.copied().unwrap_or(Undefined)
+    fn base(self, bits: u8) -> Base {
+        use Base::*;
+        let bases: &[_] = match self {
+            Self::Original | Self::NewKinds => &[
+                Undefined, CallersSp, Dx, Di, Bp, Sp, R10, R13, BpIndirect, SpIndirect,
+            ],
+            // The second is AX, which a snapshot does not have.
+            Self::NewBases => &[
+                Undefined, Undefined, Dx, Sp, Bp, Di, R10, R13, CallersSp, SpIndirect, BpIndirect,
+            ],
+        };
+        let base = bases.get(usize::from(bits & 0xf));
+        base.copied().unwrap_or(Undefined)
+    }
 }
 
 /// A copy of the tables of the kernel or of one module.
@@ -113,8 +122,8 @@ impl Orc {
         let [a, b, c, d, bases, kind] = array_at(&self.entries, low.checked_sub(1)? * ENTRY_SIZE)?;
         Some(Rule {
             kind: self.numbering.kind(kind),
-            frame: (base(bases), i16::from_le_bytes([a, b])),
-            saved_bp: (base(bases >> 4), i16::from_le_bytes([c, d])),
+            frame: (self.numbering.base(bases), i16::from_le_bytes([a, b])),
+            saved_bp: (self.numbering.base(bases >> 4), i16::from_le_bytes([c, d])),
         })
     }
 }

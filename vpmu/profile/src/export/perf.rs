@@ -18,6 +18,7 @@ const HEADER_SIZE: u64 = 104;
 const ATTR_SIZE: u64 = 64;
 /// An offset and a size.
 const SECTION_SIZE: u64 = 16;
+const HEADER_NRCPUS: u64 = 1 << 7;
 const HEADER_EVENT_DESC: u64 = 1 << 12;
 
 const RECORD_MMAP: u32 = 1;
@@ -74,7 +75,7 @@ pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
     head.longs([HEADER_SIZE, ATTR_SIZE + SECTION_SIZE])
         .longs(attrs);
     head.longs([data_start, data_size, 0, 0])
-        .longs([HEADER_EVENT_DESC, 0, 0, 0]);
+        .longs([HEADER_NRCPUS | HEADER_EVENT_DESC, 0, 0, 0]);
     head.longs(1..=count);
     for (index, event) in (0..).zip(&events) {
         head.attr(event).longs([HEADER_SIZE + 8 * index, 8]);
@@ -94,8 +95,12 @@ pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
             .extend(name);
         names.longs([id]);
     }
-    let section = [data_start + data_size + SECTION_SIZE, names.0.len() as u64];
-    out.write_all(&Bytes::default().longs(section).0)?;
+    // A sample's CPU is its vCPU. These are the numbers of those that exist and that are online.
+    let last_cpu = paths.iter().filter_map(|path| path.site.vcpu).max();
+    let cpus = [u32::from(last_cpu.unwrap_or(0)) + 1; 2];
+    let features = data_start + data_size + 2 * SECTION_SIZE;
+    let sections = [features, 8, features + 8, names.0.len() as u64];
+    out.write_all(&Bytes::default().longs(sections).ints(cpus).0)?;
     out.write_all(&names.0)
 }
 
