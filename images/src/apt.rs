@@ -18,8 +18,16 @@ pub enum Error {
     Tool(#[from] tool::Error),
 }
 
+const DEBIAN_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
 pub(crate) fn is_installed() -> bool {
     (["apt-get", "apt-cache", "dpkg"].into_iter()).all(|program| tool::find(program).is_some())
+}
+
+/// Debian Policy, section 5.6.1. Such a name is also safe as a file name and as an argument.
+pub(crate) fn is_package_name(name: &str) -> bool {
+    let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    name.starts_with(plain) && name.chars().all(|c| plain(c) || "+-.".contains(c))
 }
 
 /// apt, with one set of package lists.
@@ -68,6 +76,50 @@ impl Apt {
         derive().map_err(|error| Error::Io(folder.into(), error))
     }
 
+    /// The same for the binary and source packages of other `suites` of Debian, from the mirror
+    /// that the machine uses. The last suite's versions are preferred, as for backports.
+    pub(crate) fn private_suite(folder: &Path, suites: &[&str]) -> Result<Self, Error> {
+        let broken = |error| Error::Io(folder.into(), error);
+        let mut mirror = Self::SYSTEM.debian_mirror();
+        if mirror.is_none() {
+            // Only its lists tell whose a repository is, and the machine's may be empty.
+            let own = Self::private(&folder.join("own"))?;
+            let updated = own.update();
+            mirror = own.debian_mirror();
+            if mirror.is_none() {
+                updated?;
+            }
+        }
+        let unknown = || broken(io::Error::other("apt's sources have no mirror of Debian"));
+        let sources = format!(
+            "Types: deb deb-src\nURIs: {}\nSuites: {}\nComponents: main\n\
+             Architectures: amd64\nSigned-By: {DEBIAN_KEYRING}\n",
+            mirror.ok_or_else(unknown)?,
+            suites.join(" "),
+        );
+        let parts = folder.join("sources");
+        // What is installed or pinned here has no bearing on those suites.
+        let settings = format!(
+            "Dir::Etc::SourceList \"/dev/null\"; Dir::Etc::SourceParts \"{}\";
+            Dir::Etc::Preferences \"/dev/null\"; Dir::Etc::PreferencesParts \"/dev/null\";
+            Dir::State::status \"/dev/null\"; Dir::Cache::pkgcache \"pkgcache.bin\";
+            APT::Default-Release \"{}\";",
+            parts.display(),
+            suites.last().unwrap_or(&""),
+        );
+        fs::create_dir_all(&parts)
+            .and_then(|()| fs::write(parts.join("debian.sources"), sources))
+            .and_then(|()| Self::configure(folder, &settings))
+            .map_err(broken)
+    }
+
+    fn debian_mirror(&self) -> Option<String> {
+        // The security archive has the same origin, and another label.
+        let query = ["indextargets", "Origin: Debian", "Label: Debian"];
+        let listing = tool::run(self.command("apt-get").args(query)).ok()?;
+        fields(&listing, "Repo-URI:").into_iter().next()
+    }
+
     fn configure(folder: &Path, settings: &str) -> io::Result<Self> {
         fs::create_dir_all(folder.join("lists/partial"))?;
         fs::create_dir_all(folder.join("archives/partial"))?;
@@ -98,8 +150,28 @@ impl Apt {
         Ok(())
     }
 
+    /// The `packages`, and what they depend on through names for which `is_part` holds. The error
+    /// is a package that the lists do not have.
+    pub(crate) fn with_parts(
+        &self,
+        packages: &[&str],
+        is_part: impl Fn(&str) -> bool,
+    ) -> Result<Vec<String>, String> {
+        let mut all: Vec<String> = packages.iter().map(|&name| name.into()).collect();
+        let mut next = 0;
+        while let Some(package) = all.get(next) {
+            for part in self.depends(package).ok_or_else(|| package.clone())? {
+                if is_part(&part) && !all.contains(&part) {
+                    all.push(part);
+                }
+            }
+            next += 1;
+        }
+        Ok(all)
+    }
+
     /// The packages that `package` depends on, or `None` if the lists do not have it.
-    pub(crate) fn depends(&self, package: &str) -> Option<Vec<String>> {
+    fn depends(&self, package: &str) -> Option<Vec<String>> {
         let query = ["depends", "--important", package];
         let listing = tool::run(self.command("apt-cache").args(query)).ok()?;
         let known = listing.lines().any(|line| line == package);
@@ -154,6 +226,22 @@ impl Apt {
                 .arg(tree),
         )?;
         fs::remove_dir_all(&files).map_err(broken)
+    }
+
+    /// Downloads only the upstream tarball of a source package into `folder`. apt checks it
+    /// against the SHA-256 in the signed lists.
+    pub(crate) fn upstream_tarball(&self, package: &str, folder: &Path) -> Result<PathBuf, Error> {
+        let broken = |error| Error::Io(folder.into(), error);
+        fs::create_dir_all(folder).map_err(broken)?;
+        let mut download = self.command("apt-get");
+        download.args(["-q", "source", "--download-only", "--only-source"]);
+        tool::run(download.args(["--tar-only", package]).current_dir(folder))?;
+        let prefix = format!("{package}_");
+        let is_wanted = |name: &str| name.starts_with(&prefix) && name.contains(".orig.tar.");
+        (fs::read_dir(folder).map_err(broken)?.flatten())
+            .find(|file| file.file_name().to_str().is_some_and(is_wanted))
+            .map(|file| file.path())
+            .ok_or_else(|| broken(io::ErrorKind::NotFound.into()))
     }
 
     fn command(&self, program: &str) -> Command {

@@ -85,13 +85,14 @@ pub fn build_for_paravirt(cache: &Cache, kernel: &Kernel) -> Result<PathBuf, Err
     build_for(cache, kernel, needs)
 }
 
-/// The same with KVM, and perhaps the host's module.
+/// The same with a lab's `drivers`, and perhaps the host's module.
 pub(crate) fn build_for_lab(
     cache: &Cache,
     kernel: &Kernel,
+    drivers: &[Driver],
     host_kmod: bool,
 ) -> Result<PathBuf, Error> {
-    let drivers = [&modules::SESSION[..], &[modules::KVM_AMD, modules::TAP]].concat();
+    let drivers = [&modules::SESSION[..], drivers].concat();
     build_with(
         cache,
         kernel,

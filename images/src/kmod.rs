@@ -10,7 +10,7 @@ use crate::{Kernel, kernel, tool};
 
 const SHELF: Shelf = Shelf {
     name: "kmod",
-    keep: 8,
+    keep: 12,
 };
 
 /// One of our modules.

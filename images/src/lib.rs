@@ -37,6 +37,7 @@ pub mod layout;
 pub mod modules_disk;
 mod progress;
 pub mod session;
+pub mod suite;
 mod sys;
 pub mod tool;
 

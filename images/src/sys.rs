@@ -4,7 +4,7 @@
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -17,6 +17,7 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use nix::unistd::{self, Gid, Pid, Uid};
+use vmm_sys_util::eventfd::EventFd;
 
 use crate::session::User;
 use crate::session::terminal::WindowSize;
@@ -43,6 +44,11 @@ pub(crate) fn pass_fd(command: &mut Command, fd: OwnedFd) -> c_int {
     // SAFETY: `inherit` only makes a system call.
     unsafe { command.pre_exec(inherit) };
     number
+}
+
+pub(crate) fn duplicate(event: &EventFd) -> io::Result<OwnedFd> {
+    // SAFETY: `event` keeps the descriptor open for as long as it is borrowed.
+    unsafe { BorrowedFd::borrow_raw(event.as_raw_fd()) }.try_clone_to_owned()
 }
 
 /// Runs the child as `user` in a new session, which `terminal` controls.

@@ -60,7 +60,7 @@ impl Kernel {
 fn download(cache: &Cache, release: &str) -> Result<PathBuf, Error> {
     let name = format!("linux-headers-{release}");
     let missing = || Error::Missing(release.into(), cache.path().join(package::PACKAGES.name));
-    if !package::is_package_name(&name) || !apt::is_installed() {
+    if !apt::is_package_name(&name) || !apt::is_installed() {
         return Err(missing());
     }
     let tree = Path::new("usr/src").join(&name);
@@ -77,12 +77,10 @@ fn download(cache: &Cache, release: &str) -> Result<PathBuf, Error> {
     Ok(entry.join(tree))
 }
 
-/// Debian's Makefile includes the common one from where it would have been installed.
-fn relocate(tree: &Path) -> io::Result<()> {
+/// Debian's Makefile names the common one, and lately its own folder, as they would be installed.
+pub(crate) fn relocate(tree: &Path) -> io::Result<()> {
     let makefile = tree.join("Makefile");
     let text = fs::read_to_string(&makefile)?;
-    fs::write(
-        makefile,
-        text.replace("include /usr/src/", "include $(CURDIR)/../"),
-    )
+    // kbuild reads it once, in this folder.
+    fs::write(makefile, text.replace("/usr/src/", "$(CURDIR)/../"))
 }

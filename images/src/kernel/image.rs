@@ -112,7 +112,7 @@ pub(super) fn unpack(path: &Path, payload: &Range<u64>) -> Result<Vec<u8>, Error
 }
 
 /// Whether an ELF kernel has the note `XEN_ELFNOTE_PHYS32_ENTRY`.
-pub(super) fn has_pvh_entry(path: &Path) -> bool {
+pub(crate) fn has_pvh_entry(path: &Path) -> bool {
     const PHYS32_ENTRY: u32 = 18;
     let search = || {
         let file = &ReadCache::new(File::open(path).ok()?);

@@ -1,20 +1,25 @@
 //! Finding a Linux kernel and its modules.
 
 mod compression;
+mod default;
 mod headers;
 mod image;
 pub(crate) mod modules;
 mod package;
+mod places;
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::apt;
 use crate::cache::{self, Cache, Shelf};
 use crate::progress::Progress;
+use crate::{apt, suite};
 pub use headers::Error as HeadersError;
+pub(crate) use headers::relocate as relocate_headers;
 pub use image::Error as ImageError;
+pub(crate) use image::has_pvh_entry;
 use image::{Format, Image};
+use package::Extent;
 
 const UNPACKED: Shelf = Shelf {
     name: "vmlinux",
@@ -55,26 +60,23 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// Debian's cloud kernel, downloaded on first use; or the host's own, where apt has none.
+    /// Debian's cloud kernel, downloaded on first use; or the host's own, if that cannot be had.
     pub fn find_default(cache: &Cache) -> Result<Self, Error> {
-        match package::default_name(cache)? {
-            Some(name) => Self::from_package(cache, &name),
-            None => Self::from_host(cache),
-        }
+        Self::from_file(cache, &default::image(cache)?)
     }
 
     /// The kernel of an apt package or metapackage, such as `linux-image-cloud-amd64`.
     ///
     /// It is downloaded and unpacked once, and then kept whatever apt offers later.
     pub fn from_package(cache: &Cache, name: &str) -> Result<Self, Error> {
-        let kernel = Self::from_file(cache, &package::image(cache, name)?)?;
+        let kernel = Self::from_file(cache, &package::image(cache, name, Extent::Whole)?)?;
         kernel.elf(cache)?;
         Ok(kernel)
     }
 
     /// The bzImage or ELF file at `path`.
     ///
-    /// Its modules are looked for in `../lib/modules` from its folder, in the cache and in
+    /// Its modules are looked for in its folder, in `../lib/modules` from there, in the cache and in
     /// `/lib/modules`. Their absence matters only to [`initramfs::build`](crate::initramfs::build).
     pub fn from_file(cache: &Cache, path: &Path) -> Result<Self, Error> {
         let unreadable = |error| Error::Read(path.into(), error);
@@ -89,38 +91,15 @@ impl Kernel {
                 error => Error::Image(path.into(), error),
             })?,
         };
-        let beside = image.ancestors().nth(2).map(Path::to_owned);
-        let modules = (beside.into_iter())
-            .chain(cache.entries(package::PACKAGES))
-            .chain(["/".into()])
-            .flat_map(|root| ["lib/modules", "usr/lib/modules"].map(|lib| root.join(lib)))
-            .map(|folder| folder.join(&release))
-            .find(|folder| folder.is_dir());
+        let roots = (cache.entries(package::PACKAGES))
+            .chain(cache.entries(suite::SHELF))
+            .chain(["/".into()]);
+        let modules = places::modules(&image, &release, roots);
         Ok(Self {
             image,
             format,
             release,
             modules,
-        })
-    }
-
-    fn from_host(cache: &Cache) -> Result<Self, Error> {
-        const RELEASE: &str = "/proc/sys/kernel/osrelease";
-        let release = fs::read_to_string(RELEASE).unwrap_or_default();
-        let release = release.trim();
-        let places = [
-            format!("/boot/vmlinuz-{release}"),
-            format!("/usr/lib/modules/{release}/vmlinuz"),
-            format!("/lib/modules/{release}/vmlinuz"),
-        ];
-        let image = (places.iter().map(Path::new))
-            .find(|image| image.exists())
-            .ok_or_else(|| Error::NoHostKernel(release.into()))?;
-        Self::from_file(cache, image).map_err(|error| match error {
-            Error::Read(path, why) if why.kind() == io::ErrorKind::PermissionDenied => {
-                Error::HostKernelUnreadable(path)
-            }
-            error => error,
         })
     }
 
@@ -164,8 +143,8 @@ impl Kernel {
         Ok(entry.join("vmlinux"))
     }
 
-    /// The form that QEMU boots fastest. It can enter an ELF kernel only through PVH.
-    pub(crate) fn for_qemu(&self, cache: &Cache) -> Result<PathBuf, Error> {
+    /// The form that a lab boots fastest. It can enter an ELF kernel only through PVH.
+    pub(crate) fn for_emulator(&self, cache: &Cache) -> Result<PathBuf, Error> {
         let elf = self.elf(cache)?;
         Ok(match image::has_pvh_entry(&elf) {
             true => elf,

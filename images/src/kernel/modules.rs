@@ -65,8 +65,15 @@ pub(crate) const DISK: [Driver; 10] = [
     optional("evdev"),
 ];
 pub(crate) const NETWORK: Driver = driver("virtio_net", "CONFIG_VIRTIO_NET", "virtio_net\0");
-pub(crate) const TAP: Driver = optional("tun");
-pub(crate) const KVM_AMD: Driver = driver("kvm_amd", "CONFIG_KVM_AMD", "kvm_amd.nested\0");
+const TAP: Driver = optional("tun");
+/// What a lab needs beside a session.
+pub(crate) const AMD_LAB: [Driver; 2] =
+    [driver("kvm_amd", "CONFIG_KVM_AMD", "kvm_amd.nested\0"), TAP];
+pub(crate) const INTEL_LAB: [Driver; 3] = [
+    driver("virtio_mmio", "CONFIG_VIRTIO_MMIO", "virtio-mmio\0"),
+    driver("kvm_intel", "CONFIG_KVM_INTEL", "kvm_intel.nested\0"),
+    TAP,
+];
 
 /// Why a kernel lacks a driver.
 #[derive(Debug, thiserror::Error)]

@@ -1,4 +1,4 @@
-//! The lab's serial console, on which QEMU's own complaints also arrive.
+//! The lab's serial console, on which the emulator's own complaints also arrive.
 
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};

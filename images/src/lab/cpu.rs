@@ -38,7 +38,7 @@ impl Signature {
 }
 
 /// How a lab with a PMU differs from its usual self.
-#[derive(Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Quirks {
     /// Instructions by which a PMI is late.
     pub(super) skid: u32,

@@ -1,8 +1,9 @@
 //! The lab: an emulated machine whose kernel offers real KVM and, in one flavour, a PMU.
 
-mod build;
+mod bochs;
 mod console;
 mod cpu;
+mod emulator;
 mod qemu;
 
 use std::ffi::OsString;
@@ -11,12 +12,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fmt, io};
 
+use crate::kernel::modules;
 use crate::layout::{self, Layout, Share};
 use crate::session::{self, Handle, Outcome, Plan, Session, Symlink, User};
 use crate::{Cache, Kernel, initramfs, kernel};
-pub use build::Error as BuildError;
+pub use bochs::{Error as IntelError, IntelModel};
+use cpu::Quirks;
+use emulator::{Emulator, Machine};
 pub use qemu::Error as QemuError;
-use qemu::{Machine, Qemu};
+pub use qemu::build::Error as BuildError;
 
 /// Where a host's configuration is. A lab is another host, so it does not see this one's.
 pub const HOST_CONFIG_FOLDER: &str = "/etc/tallyvm";
@@ -46,6 +50,8 @@ pub enum Error {
     #[error(transparent)]
     Initramfs(#[from] initramfs::Error),
     #[error(transparent)]
+    Intel(#[from] IntelError),
+    #[error(transparent)]
     Kernel(#[from] kernel::Error),
     #[error(transparent)]
     Layout(#[from] layout::Error),
@@ -61,9 +67,9 @@ const MIN_MEMORY: u64 = 256 << 20;
 /// The kind of host that a lab stands for. It displays as `plain` or `pmu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flavour {
-    /// KVM and no PMU, on the distribution's QEMU.
+    /// KVM and no PMU. The AMD lab of this flavour runs on the distribution's QEMU.
     Plain,
-    /// KVM and an AMD core PMU, on a QEMU built with our model.
+    /// KVM and our model of a PMU.
     Pmu,
 }
 
@@ -91,7 +97,7 @@ impl Flavour {
     pub fn is_built(self, cache: &Cache) -> bool {
         match self {
             Self::Plain => qemu::installed().is_ok(),
-            Self::Pmu => build::find(cache).is_some(),
+            Self::Pmu => qemu::build::find(cache).is_some(),
         }
     }
 }
@@ -110,7 +116,7 @@ impl fmt::Display for Flavour {
 pub struct Config {
     /// With or without a PMU.
     pub flavour: Flavour,
-    /// The number of CPUs. The plain flavour has only one.
+    /// The number of CPUs. The plain AMD lab has only one.
     pub cpus: u32,
     /// Memory, in bytes.
     pub memory: u64,
@@ -150,9 +156,9 @@ impl Config {
         }
     }
 
-    fn check(&self) -> Result<(), Error> {
+    fn check(&self, intel: Option<IntelModel>) -> Result<(), Error> {
         match self.cpus {
-            2.. if self.flavour == Flavour::Plain => Err(Error::PlainHasOneCpu),
+            2.. if self.flavour == Flavour::Plain && intel.is_none() => Err(Error::PlainHasOneCpu),
             cpus if !(1..=MAX_CPUS).contains(&cpus) => Err(Error::Cpus(cpus)),
             _ if self.memory < MIN_MEMORY => Err(Error::Memory),
             _ => Ok(()),
@@ -163,7 +169,7 @@ impl Config {
 /// A booting lab. Its processes die when it is dropped, or when the thread that booted it ends.
 pub struct Lab {
     session: Session,
-    qemu: Qemu,
+    emulator: Emulator,
     flavour: Flavour,
     layout: Layout,
     tallyvm: PathBuf,
@@ -174,7 +180,22 @@ pub struct Lab {
 impl Lab {
     /// Builds whatever is missing, also for a default `tallyvm run` inside, and starts the machine.
     pub fn boot(cache: &Cache, config: &Config) -> Result<Self, Error> {
-        config.check()?;
+        Self::start(cache, config, None)
+    }
+
+    /// The same with an Intel CPU, on which `perfmon_v2` and `is_peer` have no effect.
+    pub fn boot_intel(cache: &Cache, config: &Config, model: IntelModel) -> Result<Self, Error> {
+        let config = Config {
+            is_peer: false,
+            ..config.clone()
+        };
+        Self::start(cache, &config, Some(model))
+    }
+
+    fn start(cache: &Cache, config: &Config, intel: Option<IntelModel>) -> Result<Self, Error> {
+        config.check(intel)?;
+        // Before a build that takes minutes.
+        let quirks = Quirks::from_env()?;
         let tallyvm = crate::own_path().map_err(Error::OwnPath)?;
         let layout = layout(
             config,
@@ -184,10 +205,11 @@ impl Lab {
             .map(|path| Kernel::from_file(cache, path))
             .transpose()?;
         let program = match config.flavour {
+            _ if intel.is_some() => bochs::build::find_or_build(cache)?,
             // In a lab, the distribution's QEMU would hide PerfMonV2 from its guest.
             _ if config.is_peer && Flavour::current() != Some(Flavour::Pmu) => qemu::installed()?,
             Flavour::Plain => qemu::installed()?,
-            Flavour::Pmu => build::find_or_build(cache)?,
+            Flavour::Pmu => qemu::build::find_or_build(cache)?,
         };
 
         // The lab has no network, and unpacks things slowly.
@@ -196,13 +218,19 @@ impl Lab {
         let guests_initramfs = initramfs::build(cache, &guest_kernel)?;
 
         let kernel = own_kernel.unwrap_or(guest_kernel);
-        let (qemu, port) = Qemu::spawn(&Machine {
+        let drivers = match intel {
+            Some(_) => &modules::INTEL_LAB[..],
+            None => &modules::AMD_LAB,
+        };
+        let (emulator, port) = Emulator::spawn(&Machine {
             program: &program,
             config,
-            kernel: &kernel.for_qemu(cache)?,
+            intel,
+            quirks,
+            kernel: &kernel.for_emulator(cache)?,
             initramfs: &match config.is_peer {
                 true => guests_initramfs,
-                false => initramfs::build_for_lab(cache, &kernel, config.host_kmod)?,
+                false => initramfs::build_for_lab(cache, &kernel, drivers, config.host_kmod)?,
             },
             exports: &layout.exports,
         })?;
@@ -212,7 +240,7 @@ impl Lab {
         }
         Ok(Self {
             session,
-            qemu,
+            emulator,
             flavour: config.flavour,
             layout,
             tallyvm,
@@ -249,7 +277,7 @@ impl Lab {
     /// Runs `plan`, then ends the lab. A lab that dies is an error, which shows its last words.
     pub fn run(self, plan: Plan) -> Result<Outcome, Error> {
         match self.session.run(plan, || true)? {
-            Outcome::Vanished => Err(Error::Vanished(self.qemu.post_mortem())),
+            Outcome::Vanished => Err(Error::Vanished(self.emulator.post_mortem())),
             outcome => Ok(outcome),
         }
     }

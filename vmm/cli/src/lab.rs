@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::bail;
-use clap::builder::{OsStringValueParser, TypedValueParser};
-use tallyvm_images::lab::{Config, Flavour, Lab};
+use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
+use tallyvm_images::lab::{Config, Flavour, IntelModel, Lab};
 use tallyvm_images::session::Outcome;
 use tallyvm_images::{Cache, Kernel, Share, kmod, modules_disk};
 
@@ -15,7 +15,13 @@ use crate::units::{parse_size, parse_time};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Give the lab a PMU; the first use builds QEMU, which takes some minutes
+    /// Emulate an Intel CPU with VMX; the first use builds Bochs, which takes some minutes
+    #[arg(long, value_name = "MODEL", num_args = 0..=1, require_equals = true, ignore_case = true)]
+    #[arg(default_missing_value = "skylake", value_parser = intel_models())]
+    #[arg(conflicts_with_all = ["perfmon_v2", "peer"])]
+    intel: Option<IntelModel>,
+
+    /// Give the lab a PMU; without --intel the first use builds QEMU, which takes some minutes
     #[arg(long)]
     pmu: bool,
 
@@ -65,6 +71,14 @@ pub(crate) struct Args {
     command: Vec<OsString>,
 }
 
+fn intel_models() -> impl TypedValueParser<Value = IntelModel> {
+    let is_named = |model: &IntelModel, name: &str| model.name().eq_ignore_ascii_case(name);
+    PossibleValuesParser::new(IntelModel::ALL.iter().map(|model| model.name())).map(move |name| {
+        let model = IntelModel::ALL.iter().find(|model| is_named(model, &name));
+        *model.expect("the parser passes only these names")
+    })
+}
+
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     if args.verbose {
         log::set_max_level(log::LevelFilter::Debug);
@@ -101,7 +115,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
             log::debug!("the lab will lack the disk of modules: {error}");
         }
     }
-    let lab = Lab::boot(&cache, &config)?;
+    let lab = match args.intel {
+        Some(model) => Lab::boot_intel(&cache, &config, model)?,
+        None => Lab::boot(&cache, &config)?,
+    };
     let plan = lab.plan(args.command);
     let outcome = lab.run(plan)?;
     match &outcome {

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use tallyvm_virtio::{ActiveQueue, Console, Device};
 use virtio_queue::{Queue, QueueState};
 use vm_memory::{Bytes, GuestAddress};
 use vpmu_core::Vpmu;
@@ -18,7 +19,7 @@ use vpmu_source::Exact;
 use zerocopy::IntoBytes;
 
 use crate::boot::Boot;
-use crate::devices::virtio::{ActiveQueue, Block, Console, Device, Net, Rng};
+use crate::devices::virtio::{Block, Net, Rng};
 use crate::memory::{self, MIB};
 use crate::snapshot::{self, Snapshot};
 use crate::vpmu::PmuState;

@@ -8,6 +8,7 @@ use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+pub(crate) use tallyvm_virtio::Memory;
 use vm_memory::{
     Bytes, FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
 };
@@ -33,8 +34,6 @@ pub(crate) const IOAPIC: u32 = 0xfec0_0000;
 pub(crate) const LAPIC: u32 = 0xfee0_0000;
 const KVM_TSS: usize = 0xfffb_d000;
 const HIGH_RAM: u64 = 1 << 32;
-
-pub(crate) type Memory = Arc<GuestMemoryMmap>;
 
 /// RAM that file servers can map too.
 pub(crate) fn allocate(bytes: u64) -> Result<Memory> {

@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex};
 
 use kvm_ioctls::VmFd;
 use serde::{Deserialize, Serialize};
+use tallyvm_virtio::Device;
 
-use super::virtio::{Device, TransportState, VirtioPci};
+use super::virtio::{TransportState, VirtioPci};
 use super::{little_endian, read_at};
 use crate::error::Result;
 use crate::memory::{Memory, PCI_ECAM};

@@ -7,6 +7,7 @@ use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use tallyvm_virtio::{ActiveQueue, Chain, Device, QUEUE_SIZE, ring};
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX,
     VIRTIO_BLK_ID_BYTES, VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP,
@@ -17,7 +18,6 @@ use virtio_queue::{Reader, Writer};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::{ActiveQueue, Chain, Device, QUEUE_SIZE, ring};
 use crate::devices::lock;
 use crate::ending::Ending;
 use crate::error::{Context, Result};
@@ -284,7 +284,7 @@ impl Device for Block {
         &self.config
     }
 
-    fn activate(&mut self, features: u64, mut queues: Vec<ActiveQueue>) -> Result<()> {
+    fn activate(&mut self, features: u64, mut queues: Vec<ActiveQueue>) -> io::Result<()> {
         self.writes_through = features & 1 << VIRTIO_BLK_F_FLUSH == 0;
         self.queue = queues.pop();
         ring(&self.doorbell);

@@ -4,9 +4,9 @@ use std::mem::take;
 use std::sync::{Arc, Mutex};
 
 use event_manager::MutEventSubscriber;
+use tallyvm_virtio::{Console, Device, FileSystem};
 
-use super::fs::FileSystem;
-use super::{Block, Console, Device, Net, Rng};
+use super::{Block, Net, Rng};
 use crate::config::Config;
 use crate::devices::pci::MAX_DEVICES;
 use crate::ending::{Ending, ServerWatch};
@@ -32,12 +32,16 @@ impl Devices {
         let mut devices = Self::default();
         devices.subscribers.push(Box::new(ending.clone()));
         if let Some(socket) = config.session.take() {
-            let console = devices.plug(Console::new(socket, memory.clone())?);
+            let console = Console::new(socket, memory.clone()).to("set up the session's socket")?;
+            let console = devices.plug(console);
             devices.subscribers.push(Box::new(console));
         }
         for share in take(&mut config.shares) {
+            let lengths = 1..=FileSystem::TAG_SIZE as u64;
+            Error::check_range("bytes in a share's tag", share.tag.len() as u64, lengths)?;
             let socket = share.backend.try_clone().to("watch a file server")?;
-            devices.plug(FileSystem::new(&share.tag, share.backend, memory.clone())?);
+            let folder = FileSystem::new(&share.tag, share.backend, memory.clone());
+            devices.plug(folder.to("reach the file server")?);
             let (tag, ending) = (share.tag, ending.clone());
             devices.subscribers.push(Box::new(ServerWatch {
                 tag,

@@ -12,14 +12,14 @@ use std::sync::Arc;
 use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
+use tallyvm_virtio::{ActiveQueue, Device, doorbell};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_CSUM, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6, VIRTIO_NET_F_MAC,
 };
 use vmm_sys_util::eventfd::EventFd;
 
-use super::{ActiveQueue, Device, doorbell};
-use crate::error::Result;
+use crate::error::{Context, Result};
 use crate::memory::Memory;
 
 /// `struct virtio_net_hdr_v1`, which the tap reads and writes too, but for its last field.
@@ -147,7 +147,10 @@ pub(crate) struct Net {
 impl Net {
     pub(crate) fn new(tap: Tap, memory: Memory) -> Result<Self> {
         Ok(Self {
-            doorbells: [doorbell()?, doorbell()?],
+            doorbells: [
+                doorbell().to("create a doorbell")?,
+                doorbell().to("create a doorbell")?,
+            ],
             queues: None,
             packet: vec![0; LONGEST_PACKET],
             tap,
@@ -207,7 +210,7 @@ impl Device for Net {
         &self.tap.mac.0
     }
 
-    fn activate(&mut self, _features: u64, queues: Vec<ActiveQueue>) -> Result<()> {
+    fn activate(&mut self, _features: u64, queues: Vec<ActiveQueue>) -> io::Result<()> {
         self.queues = queues.try_into().ok();
         self.notify(0);
         Ok(())

@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::io::{self, Read};
 
+use tallyvm_virtio::{ActiveQueue, Device};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
-use super::{ActiveQueue, Device};
 use crate::error::{Context, Result};
 use crate::memory::Memory;
 
@@ -45,7 +45,7 @@ impl Device for Rng {
         &[]
     }
 
-    fn activate(&mut self, _features: u64, mut queues: Vec<ActiveQueue>) -> Result<()> {
+    fn activate(&mut self, _features: u64, mut queues: Vec<ActiveQueue>) -> io::Result<()> {
         self.queue = queues.pop();
         self.notify(0);
         Ok(())

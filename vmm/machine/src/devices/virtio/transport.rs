@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use serde::{Deserialize, Serialize};
+use tallyvm_virtio::{ActiveQueue, Device, QUEUE_SIZE};
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_CONFIG_S_NEEDS_RESET,
     VIRTIO_F_VERSION_1,
@@ -13,7 +14,6 @@ use virtio_bindings::virtio_config::{
 use virtio_queue::{Queue, QueueState, QueueT};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{ActiveQueue, Device, QUEUE_SIZE};
 use crate::devices::pci::config::{ConfigSpace, Identity};
 use crate::devices::pci::msix::{Msix, Router};
 use crate::devices::{little_endian, lock, read_at};
@@ -366,7 +366,7 @@ impl VirtioPci {
                     .to("wire a doorbell")?;
             }
         }
-        device.activate(self.registers.driver_features, queues)
+        (device.activate(self.registers.driver_features, queues)).to("start a device")
     }
 
     fn reset(&mut self) {

@@ -1,5 +1,6 @@
 //! virtio-fs. The queues are served by a file server in another process, over vhost-user.
 
+use std::io;
 use std::os::unix::net::UnixStream;
 
 use vhost::vhost_user::message::VhostUserVirtioFeatures;
@@ -11,18 +12,16 @@ use virtio_queue::QueueT;
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::{ActiveQueue, Device};
-use crate::error::{Context, Error, Result};
-use crate::memory::Memory;
+use crate::{ActiveQueue, Device, Memory};
 
-const TAG_SIZE: usize = 36;
 const REQUEST_QUEUES: u32 = 1;
 /// The high-priority queue comes first.
 const QUEUES: u16 = 1 + REQUEST_QUEUES as u16;
 const RING_FEATURES: u64 = 1 << VIRTIO_RING_F_EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
 const HAS_PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
 
-pub(crate) struct FileSystem {
+/// A shared folder.
+pub struct FileSystem {
     server: Frontend,
     server_features: u64,
     memory: Memory,
@@ -31,34 +30,38 @@ pub(crate) struct FileSystem {
 }
 
 impl FileSystem {
-    pub(crate) fn new(tag: &str, server: UnixStream, memory: Memory) -> Result<Self> {
-        Error::check_range(
-            "bytes in a share's tag",
-            tag.len() as u64,
-            1..=TAG_SIZE as u64,
-        )?;
+    /// The most bytes in a tag.
+    pub const TAG_SIZE: usize = 36;
+
+    /// The folder that `server` serves, which the guest mounts by its `tag`.
+    pub fn new(tag: &str, server: UnixStream, memory: Memory) -> io::Result<Self> {
+        if tag.len() > Self::TAG_SIZE {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
         let mut config = tag.as_bytes().to_vec();
-        config.resize(TAG_SIZE, 0);
+        config.resize(Self::TAG_SIZE, 0);
         config.extend(REQUEST_QUEUES.to_le_bytes());
 
         let mut server = Frontend::from_stream(server, QUEUES.into());
 
         Ok(Self {
-            server_features: greet(&mut server, &memory).to("reach the file server")?,
+            server_features: greet(&mut server, &memory).map_err(io::Error::other)?,
             doorbells: (0..QUEUES)
-                .map(|_| super::doorbell())
-                .collect::<Result<_>>()?,
+                .map(|_| crate::doorbell())
+                .collect::<io::Result<_>>()?,
             server,
             memory,
             config,
         })
     }
 
-    fn start_queue(&mut self, index: usize, queue: &ActiveQueue) -> Result<()> {
+    fn start_queue(&mut self, index: usize, queue: &ActiveQueue) -> io::Result<()> {
         let ring = &queue.ring;
         let host_address = |address| {
             let pointer = self.memory.get_host_address(GuestAddress(address));
-            pointer.map(|pointer| pointer as u64).to("find a queue")
+            pointer
+                .map(|pointer| pointer as u64)
+                .map_err(io::Error::other)
         };
         let addresses = VringConfigData {
             queue_max_size: ring.max_size(),
@@ -79,7 +82,7 @@ impl FileSystem {
             self.server.set_vring_kick(index, &self.doorbells[index])?;
             self.server.set_vring_enable(index, true)
         };
-        start().to("hand a queue to the file server")
+        start().map_err(io::Error::other)
     }
 }
 
@@ -113,11 +116,11 @@ impl Device for FileSystem {
         &self.config
     }
 
-    fn activate(&mut self, features: u64, queues: Vec<ActiveQueue>) -> Result<()> {
+    fn activate(&mut self, features: u64, queues: Vec<ActiveQueue>) -> io::Result<()> {
         let features = features | HAS_PROTOCOL_FEATURES;
         self.server
             .set_features(features)
-            .to("agree features with the file server")?;
+            .map_err(io::Error::other)?;
         (0..)
             .zip(&queues)
             .try_for_each(|(index, queue)| self.start_queue(index, queue))

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use super::qemu::{FIRMWARE, PROGRAM};
+use super::{FIRMWARE, PROGRAM};
 use crate::apt::{self, Apt};
 use crate::cache::{self, Cache, Shelf};
 use crate::progress::Progress;
@@ -20,11 +20,11 @@ const OVERRIDE_VAR: &str = "TALLYVM_LAB_QEMU";
 
 /// The release that the hooks apply to.
 const RELEASE: &str = "7.2";
-const HOOKS: &str = include_str!("../../qemu/hooks.patch");
+const HOOKS: &str = include_str!("../../../qemu/hooks.patch");
 const MODEL_FOLDER: &str = "target/i386/tcg";
 const MODEL: [(&str, &str); 2] = [
-    ("tallyvm-pmu.c", include_str!("../../qemu/tallyvm-pmu.c")),
-    ("tallyvm-pmu.h", include_str!("../../qemu/tallyvm-pmu.h")),
+    ("tallyvm-pmu.c", include_str!("../../../qemu/tallyvm-pmu.c")),
+    ("tallyvm-pmu.h", include_str!("../../../qemu/tallyvm-pmu.h")),
 ];
 
 const CONFIGURE: [&str; 10] = [
@@ -85,11 +85,11 @@ pub enum Error {
 }
 
 /// The emulator, if it needs no building.
-pub(super) fn find(cache: &Cache) -> Option<PathBuf> {
+pub(in crate::lab) fn find(cache: &Cache) -> Option<PathBuf> {
     overridden().or_else(|| Some(cache.find(SHELF, &key())?.join(PROGRAM)))
 }
 
-pub(super) fn find_or_build(cache: &Cache) -> Result<PathBuf, Error> {
+pub(in crate::lab) fn find_or_build(cache: &Cache) -> Result<PathBuf, Error> {
     match overridden() {
         Some(path) if path.is_file() => return Ok(path),
         Some(path) => return Err(Error::Override(path)),

@@ -1,16 +1,14 @@
 //! A virtio console with one named port, whose far end is a socket (virtio 1.2, section 5.3).
 
 use std::collections::VecDeque;
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 
 use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
 use virtio_bindings::virtio_ids::VIRTIO_ID_CONSOLE;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::{ActiveQueue, Device};
-use crate::error::{Context, Result};
-use crate::memory::Memory;
+use crate::{ActiveQueue, Device, Memory};
 
 const PORT_NAME: &[u8] = b"tallyvm.session";
 const FEATURE_MULTIPORT: u64 = 1 << 1;
@@ -46,7 +44,8 @@ struct Queues {
     guest_listens: bool,
 }
 
-pub(crate) struct Console {
+/// The session's port. It must also be in an event loop, to notice its socket.
+pub struct Console {
     socket: UnixStream,
     memory: Memory,
     buffer: Vec<u8>,
@@ -54,10 +53,9 @@ pub(crate) struct Console {
 }
 
 impl Console {
-    pub(crate) fn new(socket: UnixStream, memory: Memory) -> Result<Self> {
-        socket
-            .set_nonblocking(true)
-            .to("set up the session's socket")?;
+    /// A port whose far end is `socket`.
+    pub fn new(socket: UnixStream, memory: Memory) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
         Ok(Self {
             socket,
             memory,
@@ -166,7 +164,7 @@ impl Device for Console {
         &CONFIG
     }
 
-    fn activate(&mut self, _features: u64, queues: Vec<ActiveQueue>) -> Result<()> {
+    fn activate(&mut self, _features: u64, queues: Vec<ActiveQueue>) -> io::Result<()> {
         self.queues = <[_; 4]>::try_from(queues).ok().map(
             |[receive, transmit, control_receive, control_transmit]| Queues {
                 receive,
