@@ -80,6 +80,25 @@ static int check(const struct vpmu_host_event *event)
 	return upper_32_bits(event->config) ? -EINVAL : 0;
 }
 
+/*
+ * Perf would move a slot with one of these events to a fixed counter, and the host could then take
+ * its general one. INV keeps it off, and the CPU ignores that bit while CMASK is zero (SDM volume
+ * 3B, "IA32_PERFEVTSELx MSRs").
+ */
+static u64 for_a_general_counter(u64 config)
+{
+	if (boot_cpu_data.x86_vendor != X86_VENDOR_INTEL)
+		return config;
+	switch (config & X86_RAW_EVENT_MASK) {
+	case 0x003c:	/* cycles */
+	case 0x00c0:	/* instructions */
+	case 0x013c:	/* reference cycles */
+		return config | ARCH_PERFMON_EVENTSEL_INV;
+	default:
+		return config;
+	}
+}
+
 static int ask_driver(const struct vpmu_host_event *event, struct vh_encoding *encoding)
 {
 	struct perf_event *model, *plain;
@@ -101,7 +120,7 @@ static int ask_driver(const struct vpmu_host_event *event, struct vh_encoding *e
 	if (model->pmu != plain->pmu || model->hw.flags != plain->hw.flags ||
 	    model->hw.extra_reg.idx != plain->hw.extra_reg.idx)
 		err = -EOPNOTSUPP;
-	*encoding = (struct vh_encoding){ model->hw.config, event->state };
+	*encoding = (struct vh_encoding){ for_a_general_counter(model->hw.config), event->state };
 	perf_event_release_kernel(model);
 release:
 	perf_event_release_kernel(plain);

@@ -9,9 +9,9 @@
 
 #include "vpmu_host.h"
 
-static unsigned int limit = 4;
+static unsigned int limit = UINT_MAX;
 module_param_named(counters, limit, uint, 0644);
-MODULE_PARM_DESC(counters, "The most counters to reserve on each CPU (default 4)");
+MODULE_PARM_DESC(counters, "The most counters to reserve on each CPU (default 4, or 7 on Intel)");
 
 DEFINE_PER_CPU(struct vh_slot[VPMU_HOST_MAX_COUNTERS], vh_slots);
 
@@ -142,6 +142,9 @@ int __init vh_pool_init(void)
 
 	if (state < 0)
 		return state;
+	/* A guest's three fixed counters take a slot each. */
+	if (limit == UINT_MAX)
+		limit = boot_cpu_data.x86_vendor == X86_VENDOR_INTEL ? 7 : 4;
 	hotplug_state = state;
 	return 0;
 }

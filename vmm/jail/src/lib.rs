@@ -5,6 +5,9 @@
 //! end a tenant's VM; and it is the answer on which `clone3`, whose flags no filter can see,
 //! gives way to `clone`.
 
+#[cfg(not(target_env = "gnu"))]
+compile_error!("the filters list the system calls of glibc; build for x86_64-unknown-linux-gnu");
+
 mod calls;
 
 use std::collections::BTreeMap;

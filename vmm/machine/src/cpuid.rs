@@ -10,18 +10,28 @@ use crate::error::{Context, Result};
 
 const FEATURES: u32 = 1;
 const INTEL_CACHES: u32 = 4;
+const STRUCTURED_FEATURES: u32 = 7;
 const TOPOLOGY: u32 = 0xb;
+const XSAVE: u32 = 0xd;
+const AMX_TILES: u32 = 0x1d;
+const AMX_TMUL: u32 = 0x1e;
 const TOPOLOGY_V2: u32 = 0x1f;
 const EXTENDED_FEATURES: u32 = 0x8000_0001;
 const AMD_SIZES: u32 = 0x8000_0008;
 const AMD_CACHES: u32 = 0x8000_001d;
 const AMD_TOPOLOGY: u32 = 0x8000_001e;
+const AMD_SEV: u32 = 0x8000_001f;
 
 const ECX_VMX: u32 = 1 << 5;
 const ECX_TSC_DEADLINE: u32 = 1 << 24;
 const ECX_HYPERVISOR: u32 = 1 << 31;
 const EDX_MANY_CPUS: u32 = 1 << 28;
 const EXTENDED_ECX_SVM: u32 = 1 << 2;
+/// AMX-BF16, AMX-TILE and AMX-INT8.
+const EDX_AMX: u32 = 1 << 22 | 1 << 24 | 1 << 25;
+const EAX_AMX_FP16: u32 = 1 << 21;
+const EDX_AMX_COMPLEX: u32 = 1 << 8;
+const XCR0_AMX: u32 = 0b11 << 17;
 
 /// What every vCPU has in common, with KVM's own PMU or with none.
 pub(crate) fn supported(kvm: &Kvm, is_native: bool) -> Result<Cpuid> {
@@ -41,6 +51,7 @@ pub(crate) fn supported(kvm: &Kvm, is_native: bool) -> Result<Cpuid> {
         cpuid.hide_pmu();
     }
     crate::patch::hide_conflicting_features(&mut cpuid);
+    hide_unusable(&mut cpuid);
     cpuid.leaf(FEATURES).ecx |= ECX_HYPERVISOR;
     if kvm.check_extension(Cap::TscDeadlineTimer) {
         cpuid.leaf(FEATURES).ecx |= ECX_TSC_DEADLINE;
@@ -49,6 +60,28 @@ pub(crate) fn supported(kvm: &Kvm, is_native: bool) -> Result<Cpuid> {
     cpuid.leaf(FEATURES).ecx &= !ECX_VMX;
     cpuid.leaf(EXTENDED_FEATURES).ecx &= !EXTENDED_ECX_SVM;
     Ok(cpuid)
+}
+
+/// Removes what KVM may list although no guest of ours can use it.
+///
+/// AMX takes a permission that would make the XSAVE area outgrow a snapshot's 4 KiB. Without it,
+/// KVM before Linux 6.4 still offers half of AMX's state, and a guest that enables that half dies.
+pub(crate) fn hide_unusable(cpuid: &mut Cpuid) {
+    cpuid.0.retain(|leaf| {
+        let id = (leaf.function, leaf.index.unwrap_or(0));
+        !matches!(id, (XSAVE, 17 | 18) | (AMX_TILES | AMX_TMUL | AMD_SEV, _))
+    });
+    for leaf in &mut cpuid.0 {
+        match (leaf.function, leaf.index.unwrap_or(0)) {
+            (STRUCTURED_FEATURES, 0) => leaf.edx &= !EDX_AMX,
+            (STRUCTURED_FEATURES, 1) => {
+                leaf.eax &= !EAX_AMX_FP16;
+                leaf.edx &= !EDX_AMX_COMPLEX;
+            }
+            (XSAVE, 0) => leaf.eax &= !XCR0_AMX,
+            _ => {}
+        }
+    }
 }
 
 /// The table of vCPU `id` out of `count`.

@@ -45,6 +45,16 @@ pub enum Error {
     #[error("KVM gave up on the guest at {rip:#x} ({reason}); check that the kernel is for a PC")]
     #[expect(missing_docs, reason = "the message shows what each field is")]
     Guest { reason: String, rip: u64 },
+    /// The CPU would not enter the guest.
+    #[error(
+        "the CPU refused to enter the guest: {reason}; to see the guest's state in the host's log, \
+         set {parameter}=1 and try again"
+    )]
+    #[expect(missing_docs, reason = "the message shows what each field is")]
+    FailedEntry {
+        reason: String,
+        parameter: &'static str,
+    },
     /// The file server of the share with this tag has gone.
     #[error(
         "the file server of the share `{0}` has ended: it was killed, or the guest broke its protocol"
@@ -57,7 +67,9 @@ pub enum Error {
     #[error("the guest has not booted yet; try again when it has")]
     Booting,
     /// The guest's processes cannot be told apart.
-    #[error("the guest is not a Linux with BTF, so its processes are unknown; leave --pid out")]
+    #[error(
+        "the guest is not a Linux whose symbols and BTF can be read, so its processes are unknown; leave --pid out"
+    )]
     NoProcesses,
     /// A machine has one trace at a time.
     #[error("it is being traced already; end that trace first")]
@@ -91,6 +103,22 @@ impl<T, E: std::error::Error + Send + Sync + 'static> Context<T> for Result<T, E
 }
 
 impl Error {
+    /// From the code in `KVM_EXIT_FAIL_ENTRY`.
+    pub(crate) fn failed_entry(code: u64) -> Self {
+        // An exit reason if bit 31 is set, or else a VM-instruction error (SDM volume 3C).
+        let (what, parameter) = match (code as u32, "kvm_intel.dump_invalid_vmcs") {
+            (u32::MAX, _) => ("invalid state in the VMCB", "kvm_amd.dump_invalid_vmcb"),
+            (0x8000_0021, intel) => ("invalid guest state", intel),
+            (0x8000_0022, intel) => ("an MSR would not load", intel),
+            (0x8000_0029, intel) => ("a machine check", intel),
+            (7, intel) => ("invalid control fields", intel),
+            (8, intel) => ("invalid host state", intel),
+            (_, intel) => ("another reason", intel),
+        };
+        let reason = format!("{what} ({code:#x})");
+        Self::FailedEntry { reason, parameter }
+    }
+
     pub(crate) fn check_range(
         what: &'static str,
         asked: u64,
@@ -113,5 +141,21 @@ impl Error {
             action,
             source: Box::new(io::Error::from(io::ErrorKind::Unsupported)),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_entry_names_its_reason_and_the_vendors_dump() {
+        let [intel, amd] = [0x8000_0021, u64::MAX].map(|it| Error::failed_entry(it).to_string());
+        assert!(
+            intel.contains("invalid guest state (0x80000021)"),
+            "{intel}"
+        );
+        assert!(intel.contains("kvm_intel.dump_invalid_vmcs=1"), "{intel}");
+        assert!(amd.contains("kvm_amd.dump_invalid_vmcb=1"), "{amd}");
     }
 }

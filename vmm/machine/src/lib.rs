@@ -21,6 +21,7 @@ pub mod host;
 mod machine;
 mod memory;
 mod patch;
+mod pti;
 pub mod snapshot;
 mod tenancy;
 mod vcpu;

@@ -9,6 +9,7 @@ use event_manager::{EventManager, MutEventSubscriber, SubscriberOps};
 use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, kvm_enable_cap};
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use tallyvm_jail::Role;
+use tallyvm_virtio::Device;
 use vmm_sys_util::signal::Killable;
 use vpmu_core::Cpuid;
 
@@ -18,7 +19,7 @@ use crate::config::{Config, Exit, MAX_CPUS};
 use crate::devices::pci::PciBus;
 use crate::devices::platform::Platform;
 use crate::devices::serial::Serial;
-use crate::devices::virtio::{Block, Device, Devices};
+use crate::devices::virtio::{Block, Devices};
 use crate::devices::{Bus, chipset, lock};
 use crate::ending::Ending;
 use crate::error::{Context, Error, Result};
@@ -27,8 +28,8 @@ use crate::snapshot::Snapshot;
 use crate::tenancy::Tenancy;
 use crate::vcpu::orders::{self, Inbox};
 use crate::vcpu::{self, kick};
-use crate::vpmu::{self, Model, Native};
-use crate::{cpuid, host, memory};
+use crate::vpmu::{self, Model, Native, VpmuOptions};
+use crate::{cpuid, host, memory, pti};
 
 /// How long to wait for its threads. A vCPU may be stuck writing to a console that nobody reads.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
@@ -66,8 +67,14 @@ impl Processors {
             (options, None) => {
                 disable_kvms_pmu(vm)?;
                 let known = snapshot.and_then(Snapshot::layout);
-                let attach =
-                    |options| vpmu::Shared::attach(options, known, lease, is_linux, vm, &mut cpuid);
+                let attach = |options: &VpmuOptions| {
+                    // A restored guest has its model number already, and the features with it.
+                    let options = VpmuOptions {
+                        keeps_cpu: options.keeps_cpu || snapshot.is_some(),
+                        ..options.clone()
+                    };
+                    vpmu::Shared::attach(&options, known, lease, is_linux, vm, &mut cpuid)
+                };
                 (options.as_ref().map(attach).transpose()?.flatten(), None)
             }
         };
@@ -117,6 +124,11 @@ impl Machine {
             native,
         } = Processors::new(&config, is_linux, &kvm, &vm)?;
         entry.enter(&vcpus[0])?;
+        let asks_for_bts = (config.vpmu.as_ref()).is_some_and(|options| options.bts == Some(true));
+        let is_intel = vpmu.as_ref().is_some_and(|vpmu| vpmu.layout().is_some());
+        if asks_for_bts && is_intel && is_linux && pti::is_expected(&config.cmdline, &vcpus[0])? {
+            log::warn!("{}", pti::NO_BTS);
+        }
 
         let ending = Ending::new()?;
         let is_tied_to_host = config.session.is_some() || !config.shares.is_empty();

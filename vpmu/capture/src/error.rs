@@ -26,6 +26,18 @@ pub enum Error {
          `-e cpu-clock` needs none"
     )]
     Unsupported(Event),
+    /// Each event would be counted in two states.
+    #[error(
+        "this host's counters cannot tell a guest from its hypervisor, as in a VM on an AMD host \
+         under KVM; take `-e cpu-clock`"
+    )]
+    CountsOutsideGuests,
+    /// KVM has handed the counters to a VM.
+    #[error(
+        "a VM on this host has KVM's mediated vPMU, and while it runs nothing else may count a \
+         guest's events; end that VM, or take `-e cpu-clock`"
+    )]
+    Mediated,
     /// Rings count as locked memory.
     #[error(
         "this user may lock no more memory for perf's buffers; raise `ulimit -l` or \
@@ -66,6 +78,7 @@ impl Error {
                 what,
                 needed,
             },
+            _ if vpmu_perf::is_due_to_mediated_vpmu(&error) => Self::Mediated,
             (Some(libc::ENOENT | libc::ENODEV | libc::EOPNOTSUPP), ..) => Self::Unsupported(event),
             _ => Self::Refused(error),
         }

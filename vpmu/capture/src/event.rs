@@ -2,8 +2,9 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::LazyLock;
 
-use vpmu_perf::{Scope, abi};
+use vpmu_perf::{CorePmu, Scope, abi};
 use vpmu_profile::State;
 
 use crate::Error;
@@ -52,9 +53,11 @@ impl Event {
 
     /// Cycles and instructions, or else the clock. The first is the one to sample.
     pub(crate) fn defaults() -> Result<Vec<Self>, Error> {
-        match Self::CYCLES.open(Part::OutsideGuests, Scope::Caller, |_| ()) {
+        match Self::CYCLES.open(Part::GuestKernel, Scope::Caller, |_| ()) {
             Ok(_) => Ok(vec![Self::CYCLES, Self::INSTRUCTIONS]),
-            Err(Error::Unsupported(_)) => Ok(vec![Self::Clock]),
+            Err(Error::Unsupported(_) | Error::CountsOutsideGuests | Error::Mediated) => {
+                Ok(vec![Self::Clock])
+            }
             Err(error) => Err(error),
         }
     }
@@ -68,30 +71,66 @@ impl Event {
         }
     }
 
-    /// It is not pinned, so it gives way to a guest's own counters. It reads as its count, its
-    /// time enabled and its time on a counter.
+    /// The perf events that cover `scope`: on a hybrid CPU, one for each kind of core in it.
+    ///
+    /// They are not pinned, so they give way to a guest's own counters. Each reads as its count,
+    /// its time enabled and its time on a counter.
     pub(crate) fn open(
         self,
         part: Part,
         scope: Scope,
         adjust: impl FnOnce(&mut abi::perf_event_attr),
-    ) -> Result<vpmu_perf::Event, Error> {
-        let mut attr = match self {
-            Self::Generic(number) => vpmu_perf::attributes(abi::PERF_TYPE_HARDWARE, number.into()),
-            Self::Raw(config) => vpmu_perf::attributes(abi::PERF_TYPE_RAW, config),
-            Self::Clock => {
-                vpmu_perf::attributes(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_CPU_CLOCK.into())
-            }
+    ) -> Result<Vec<vpmu_perf::Event>, Error> {
+        static HYBRID_PMUS: LazyLock<Vec<CorePmu>> = LazyLock::new(vpmu_perf::hybrid_pmus);
+        static IGNORES_EXCLUDE_HOST: LazyLock<bool> =
+            LazyLock::new(vpmu_perf::ignores_exclude_host);
+        if matches!(part, Part::GuestUser | Part::GuestKernel) && *IGNORES_EXCLUDE_HOST {
+            return Err(Error::CountsOutsideGuests);
+        }
+        let times = abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_TOTAL_TIME_RUNNING;
+        let mut attr = abi::perf_event_attr {
+            read_format: times.into(),
+            ..Default::default()
         };
-        attr.read_format =
-            (abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
         attr.set_exclude_host(matches!(part, Part::GuestUser | Part::GuestKernel).into());
         attr.set_exclude_kernel((part == Part::GuestUser).into());
         attr.set_exclude_user((part == Part::GuestKernel).into());
         attr.set_exclude_guest((part == Part::OutsideGuests).into());
         attr.set_exclude_idle((part == Part::Everything).into());
         adjust(&mut attr);
-        vpmu_perf::Event::open(attr, scope).map_err(|error| Error::opening(self, scope, error))
+        let open = |(type_, config)| {
+            let attr = abi::perf_event_attr {
+                type_,
+                config,
+                ..attr
+            };
+            vpmu_perf::Event::open(attr, scope).map_err(|error| Error::opening(self, scope, error))
+        };
+        self.encodings(scope, &HYBRID_PMUS)
+            .into_iter()
+            .map(open)
+            .collect()
+    }
+
+    /// The `type` and `config` of each event to open.
+    fn encodings(self, scope: Scope, hybrid: &[CorePmu]) -> Vec<(u32, u64)> {
+        let is_in_scope = |pmu: &&CorePmu| match scope {
+            Scope::Cpu(cpu) => pmu.cpus.contains(&cpu),
+            Scope::Caller | Scope::Thread(_) => true,
+        };
+        let mut pmus = Vec::from_iter(hybrid.iter().filter(is_in_scope).map(|pmu| Some(pmu.kind)));
+        if pmus.is_empty() || self == Self::Clock {
+            pmus = vec![None];
+        }
+        let encode = |pmu: Option<u32>| match self {
+            Self::Generic(number) => {
+                let pmu = u64::from(pmu.unwrap_or(0)) << abi::PERF_PMU_TYPE_SHIFT;
+                (abi::PERF_TYPE_HARDWARE, pmu | u64::from(number))
+            }
+            Self::Raw(config) => (pmu.unwrap_or(abi::PERF_TYPE_RAW), config),
+            Self::Clock => (abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_CPU_CLOCK.into()),
+        };
+        pmus.into_iter().map(encode).collect()
     }
 }
 
@@ -168,6 +207,17 @@ mod tests {
         }
         assert!(shown("cycles:u").unwrap_err().contains("modifier"));
         assert!(shown("r").unwrap_err().contains("instructions"));
+    }
+
+    #[test]
+    fn a_thread_needs_an_event_on_each_kind_of_core() {
+        let hybrid = [(4, vec![0]), (10, vec![1])].map(|(kind, cpus)| CorePmu { kind, cpus });
+        let (thread, cpu) = (Scope::Caller, Scope::Cpu(1));
+        let both = [(0, 4 << 32 | 1), (0, 10 << 32 | 1)];
+        assert_eq!(Event::INSTRUCTIONS.encodings(thread, &hybrid), both);
+        assert_eq!(Event::INSTRUCTIONS.encodings(thread, &[]), [(0, 1)]);
+        assert_eq!(Event::Raw(0xc4).encodings(cpu, &hybrid), [(10, 0xc4)]);
+        assert_eq!(Event::Clock.encodings(thread, &hybrid).len(), 1);
     }
 
     #[test]

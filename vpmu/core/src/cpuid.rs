@@ -8,18 +8,17 @@ use crate::layout::{BranchTrace, Layout};
 use crate::model::intel;
 use crate::paravirt;
 
-const VENDOR: u32 = 0;
-const FEATURES: u32 = 1;
+pub(crate) const VENDOR: u32 = 0;
+pub(crate) const FEATURES: u32 = 1;
 const STRUCTURED_FEATURES: u32 = 7;
 const INTEL_PERFMON: u32 = 0xa;
 const INTEL_PT: u32 = 0x14;
 const INTEL_ARCH_LBR: u32 = 0x1c;
 const INTEL_PERFMON_EXTENDED: u32 = 0x23;
-const KVM_FEATURES: u32 = 0x4000_0001;
 /// The first range of hypervisor leaves after KVM's.
 const PARAVIRT: u32 = 0x4000_0100;
-const EXTENDED_VENDOR: u32 = 0x8000_0000;
-const EXTENDED_FEATURES: u32 = 0x8000_0001;
+pub(crate) const EXTENDED_VENDOR: u32 = 0x8000_0000;
+pub(crate) const EXTENDED_FEATURES: u32 = 0x8000_0001;
 const AMD_IBS: u32 = 0x8000_001b;
 const AMD_PERFMON: u32 = 0x8000_0022;
 
@@ -40,8 +39,6 @@ const ECX_PERFCTR_NB: u32 = 1 << 24;
 const ECX_PERFCTR_LLC: u32 = 1 << 28;
 // Leaf 0x8000_0022.
 const EAX_PERFMON_V2: u32 = 1;
-/// KVM's PV_UNHALT, PV_SEND_IPI and PV_SCHED_YIELD: the features that make hypercalls.
-const KVM_HYPERCALL_FEATURES: u32 = 1 << 7 | 1 << 11 | 1 << 13;
 
 /// One CPUID leaf.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,37 +52,6 @@ pub struct Leaf {
     pub ebx: u32,
     pub ecx: u32,
     pub edx: u32,
-}
-
-/// A CPU that the guest can be told it runs on, in place of the host's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Identity {
-    /// For Intel, a model that no kernel knows, so that it expects architectural events only.
-    /// For AMD, whose events depend on the family, Zen 2.
-    Generic(Vendor),
-    /// Intel family 6, model 0x55.
-    Skylake,
-    /// Intel family 6, model 0x8f.
-    SapphireRapids,
-}
-
-impl Identity {
-    /// Who makes it.
-    pub fn vendor(self) -> Vendor {
-        match self {
-            Self::Generic(vendor) => vendor,
-            Self::Skylake | Self::SapphireRapids => Vendor::Intel,
-        }
-    }
-
-    fn signature(self) -> u32 {
-        match self {
-            Self::Generic(Vendor::Intel) => 0x000f_06e0,
-            Self::Generic(Vendor::Amd) => 0x0083_0f10,
-            Self::Skylake => 0x0005_0654,
-            Self::SapphireRapids => 0x0008_06f8,
-        }
-    }
 }
 
 /// A vCPU's CPUID table.
@@ -174,26 +140,6 @@ impl Cpuid {
         features.eax = paravirt::DOORBELL;
         features.ebx = counters.into();
         features.ecx = can_trace.into();
-    }
-
-    /// Changes the vendor, family and model. The features stay the host's.
-    pub fn impersonate(&mut self, identity: Identity) {
-        let (name, extended_signature) = match identity.vendor() {
-            Vendor::Intel => ([*b"Genu", *b"ineI", *b"ntel"], 0),
-            Vendor::Amd => ([*b"Auth", *b"enti", *b"cAMD"], identity.signature()),
-        };
-        let name = name.map(u32::from_le_bytes);
-        if self.leaf(VENDOR).ebx != name[0] {
-            // The guest would make hypercalls with the other vendor's instruction. KVM
-            // mends that by writing to the guest's text, which is read-only.
-            self.leaf(KVM_FEATURES).eax &= !KVM_HYPERCALL_FEATURES;
-        }
-        for function in [VENDOR, EXTENDED_VENDOR] {
-            let leaf = self.leaf(function);
-            [leaf.ebx, leaf.edx, leaf.ecx] = name;
-        }
-        self.leaf(FEATURES).eax = identity.signature();
-        self.leaf(EXTENDED_FEATURES).eax = extended_signature;
     }
 
     fn extend_to(&mut self, range: u32, function: u32) {

@@ -80,8 +80,16 @@ impl Vpmu {
     /// The guest's WRMSR.
     pub fn write_msr(&mut self, msr: u32, value: u64) -> Result<(), Fault> {
         self.bank.advance(&mut self.mux);
-        self.model
-            .write(&mut self.bank, &mut self.store, msr, value)?;
+        if let Err(fault) = self
+            .model
+            .write(&mut self.bank, &mut self.store, msr, value)
+        {
+            // Linux logs one such fault and goes on, so its user would see only zeros.
+            if self.model.is_start(msr, value) {
+                self.mux.losses.note(LossKind::Refused, None);
+            }
+            return Err(fault);
+        }
         self.reprogram();
         self.restarted |= self.bank.enabled() != 0;
         Ok(())

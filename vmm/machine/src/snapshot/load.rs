@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use kvm_ioctls::VcpuFd;
+use kvm_ioctls::{Cap, VcpuFd};
 use vm_memory::GuestMemoryMmap;
 use vpmu_core::{Cpuid, Layout};
 
@@ -138,7 +138,7 @@ impl Snapshot {
             asked.counters.or(own.counters),
             asked.bts.or(own.bts),
         );
-        if shape != (own.model, own.counters, own.bts) || asked.cpu.is_some() {
+        if shape != (own.model, own.counters, own.bts) || asked.cpu.is_some() || asked.keeps_cpu {
             return Err(Error::Differs(
                 format!("has --vpmu={own}"),
                 "model=, counters=, cpu= and bts=",
@@ -217,14 +217,13 @@ impl Snapshot {
             host::vendor(),
             self.state.host_vendor.escape_debug().to_string(),
         );
+        let mut saved = self.state.cpuid.clone();
+        crate::cpuid::hide_unusable(&mut saved);
         let lack = match ours == theirs {
-            true => features::lack(&self.state.cpuid, offered),
+            true => features::lack(&saved, offered),
             false => Some(format!("its CPU is {ours}, and the snapshot's {theirs}")),
         };
-        lack.map_or_else(
-            || Ok(self.state.cpuid.clone()),
-            |lack| Err(Error::Unrunnable(lack)),
-        )
+        lack.map_or(Ok(saved), |lack| Err(Error::Unrunnable(lack)))
     }
 
     /// Restores all but our own vPMU, which is for each vCPU's thread to do.
@@ -240,19 +239,22 @@ impl Snapshot {
         memory::wipe(&board.memory)?;
         self.load_memory(&board.memory)?;
 
+        let has_kvms_pmu = state.vpmu.is_some() && board.vpmu.is_none();
         // They were saved one after another, and none may go back.
         let tsc = state.vcpus.iter().filter_map(|vcpu| vcpu.kvm.tsc()).max();
         for (vcpu, saved) in vcpus.iter().zip(&state.vcpus) {
             // Within 250 ppm, as two calibrations of one crystal are.
             let is_near = board.tsc_khz.abs_diff(state.tsc_khz) <= state.tsc_khz / 4000;
-            if !is_near && vcpu.set_tsc_khz(state.tsc_khz).is_err() {
+            // Without scaling KVM accepts a higher rate too, and only catches up at each exit.
+            let can_scale = board.vm.check_extension(Cap::TscControl);
+            if !(is_near || can_scale && vcpu.set_tsc_khz(state.tsc_khz).is_ok()) {
                 let (ours, theirs) = (board.tsc_khz, state.tsc_khz);
                 let why = format!(
                     "its TSC runs at {ours} kHz, and cannot be scaled to the guest's {theirs}"
                 );
                 return Err(Error::Unrunnable(why).into());
             }
-            saved.kvm.restore(vcpu, tsc)?;
+            saved.kvm.restore(vcpu, tsc, has_kvms_pmu)?;
         }
         board.tsc_khz = state.tsc_khz;
         state.chipset.restore(&board.vm)?;

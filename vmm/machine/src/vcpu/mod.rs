@@ -67,7 +67,7 @@ pub(crate) fn get_msr(vcpu: &VcpuFd, index: u32) -> Result<u64> {
     try_get_msr(vcpu, index).map(Option::unwrap_or_default)
 }
 
-fn try_get_msr(vcpu: &VcpuFd, index: u32) -> Result<Option<u64>> {
+pub(crate) fn try_get_msr(vcpu: &VcpuFd, index: u32) -> Result<Option<u64>> {
     let mut msrs = one_msr(index, 0)?;
     let count = vcpu.get_msrs(&mut msrs).to("read an MSR")?;
     Ok((count == 1).then(|| msrs.as_slice()[0].data))
@@ -186,7 +186,7 @@ impl<'a> Vcpu<'a> {
         if let Some((pmu, new)) = self.pmu.as_mut().zip(self.new_pmu.as_ref()) {
             pmu.restore(new)?;
         }
-        self.board.power_on()?.vcpus[usize::from(self.id)].restore(&self.fd, None)
+        self.board.power_on()?.vcpus[usize::from(self.id)].restore(&self.fd, None, true)
     }
 
     fn run_once(&mut self, wants_rest: bool) -> Result<Option<Exit>> {
@@ -230,6 +230,7 @@ impl<'a> Vcpu<'a> {
                 Cause::Other
             }
             (Ok(VcpuExit::Shutdown), _) => return Ok(Some(Exit::TripleFault)),
+            (Ok(VcpuExit::FailEntry(reason, _)), _) => return Err(Error::failed_entry(reason)),
             (Ok(other), _) => {
                 let reason = format!("{other:x?}");
                 let rip = vcpu.get_regs().to("read a vCPU's registers")?.rip;

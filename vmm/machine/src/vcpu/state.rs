@@ -6,6 +6,7 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{Kvm, VcpuFd};
 use serde::{Deserialize, Serialize};
+use vpmu_core::{Layout, Vendor};
 
 use super::{get_msr, set_msr, try_get_msr};
 use crate::error::{Context, Result};
@@ -14,6 +15,7 @@ use crate::snapshot;
 const MSR_TSC: u32 = 0x10;
 /// Mostly the flaws that the CPU is free of. KVM would take any value.
 const MSR_ARCH_CAPABILITIES: u32 = 0x10a;
+const PEBS_MSRS: std::ops::RangeInclusive<u32> = 0x3f1..=0x3f2;
 /// KVM lists these, though no guest of ours is told of them.
 const HYPER_V_MSRS: std::ops::Range<u32> = 0x4000_0000..0x4001_0000;
 
@@ -38,6 +40,15 @@ pub(crate) fn without_features(kvm: &Kvm, msrs: &[u32]) -> Result<Vec<u32>> {
         .copied()
         .filter(|msr| !features.as_slice().contains(msr))
         .collect())
+}
+
+fn is_of_the_pmu(msr: u32) -> bool {
+    let layouts = [Vendor::Intel, Vendor::Amd].map(|vendor| Layout::new(vendor, 0, |_| true));
+    let mut ranges = layouts
+        .iter()
+        .flat_map(Layout::msr_ranges)
+        .chain([&PEBS_MSRS]);
+    ranges.any(|range| range.contains(&msr))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -85,7 +96,8 @@ impl State {
     }
 
     /// KVM keeps the TSCs of vCPUs in step if they are given the same `tsc`. Without one it runs on.
-    pub(crate) fn restore(&self, vcpu: &VcpuFd, tsc: Option<u64>) -> Result<()> {
+    /// Unless `with_pmu`, the registers of KVM's PMU are left alone: they differ between hosts.
+    pub(crate) fn restore(&self, vcpu: &VcpuFd, tsc: Option<u64>, with_pmu: bool) -> Result<()> {
         let refused =
             |what: &str| snapshot::Error::Unrunnable(format!("its KVM refuses the guest's {what}"));
         let set = |what, outcome: Result<(), kvm_ioctls::Error>| outcome.map_err(|_| refused(what));
@@ -103,7 +115,8 @@ impl State {
         if let Some(tsc) = tsc {
             set_msr(vcpu, MSR_TSC, tsc)?;
         }
-        for &(index, value) in self.msrs.iter().filter(|(index, _)| *index != MSR_TSC) {
+        let is_wanted = |index| index != MSR_TSC && (with_pmu || !is_of_the_pmu(index));
+        for &(index, value) in self.msrs.iter().filter(|(index, _)| is_wanted(*index)) {
             let own = get_msr(vcpu, index)?;
             let would_mislead = index == MSR_ARCH_CAPABILITIES && value & !own != 0;
             if would_mislead || own != value && !set_msr(vcpu, index, value)? {

@@ -92,11 +92,11 @@ impl Fit {
         let counters = match model {
             Model::Registers(vendor) => {
                 let shown = |kind| supply.can_count(kind) && allowance.allows(kind);
-                let layout = Layout::new(
-                    vendor,
-                    general(Layout::new(vendor, 0, shown).fixed()),
-                    shown,
-                );
+                let general = general(Layout::new(vendor, 0, shown).fixed());
+                let mut layout = Layout::new(vendor, general, shown);
+                if let (Some(reserved @ 1..), None) = (supply.reserved(), options.counters) {
+                    layout = layout.within(reserved, general);
+                }
                 let size = take(layout.general() + layout.fixed())?;
                 Counters::Registers(layout.within(size, options.counters.unwrap_or(0)))
             }

@@ -39,7 +39,7 @@ pub struct VpmuStatus {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LossReport {
     /// `unsupported`, `multiplexed`, `starved`, `stolen`, `throttled`, `rate-capped`, `followed`,
-    /// `branches-dropped`, `denied`, `over-quota` or `trace-denied`.
+    /// `branches-dropped`, `denied`, `over-quota`, `trace-denied` or `refused`.
     pub kind: String,
     /// The event as `perf` spells it.
     pub event: Option<String>,
@@ -125,6 +125,10 @@ impl Ledger {
             (LossKind::TraceDenied, _) => {
                 "the guest's branch trace is empty: the tenant's quota has bts = false".into()
             }
+            (LossKind::Refused, _) => "a count or a trace is missing: the guest tried to start it \
+                with a counter or a bit that its PMU does not have; leave out cpu=, and for Linux \
+                before 5.19 on AMD take counters=6"
+                .into(),
             (LossKind::Starved, _) if self.is_borrowed => format!(
                 "{event} is not being counted: the host has no free counter, or the broker has yet \
                  to lend the event; try again, or {UNPIN}"
@@ -184,6 +188,7 @@ fn name(kind: LossKind) -> &'static str {
         LossKind::Denied => "denied",
         LossKind::OverQuota => "over-quota",
         LossKind::TraceDenied => "trace-denied",
+        LossKind::Refused => "refused",
         LossKind::BranchesDropped => "branches-dropped",
     }
 }

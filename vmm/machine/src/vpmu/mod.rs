@@ -120,6 +120,9 @@ impl Shared {
         else {
             return Ok(None);
         };
+        if options.cpu.is_none() && !options.keeps_cpu && cpuid.fit_model_number() {
+            log::debug!("the guest is shown a generic Intel CPU; cpu=host shows it the host's");
+        }
         let shape = match counters {
             Counters::Registers(layout) => {
                 let layout = match (can_trace, is_linux) {
@@ -175,6 +178,7 @@ impl Shared {
             source: Some(self.supply.kind()),
             counters: Some(counters),
             cpu: None,
+            keeps_cpu: false,
             bts: Some(can_trace),
             only_steps: self.only_steps,
             on_loss: self.on_loss,

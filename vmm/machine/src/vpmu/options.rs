@@ -60,6 +60,8 @@ pub struct VpmuOptions {
     pub counters: Option<u8>,
     /// The CPU that the guest is told it has.
     pub cpu: Option<Identity>,
+    /// Whether it is told the host's model number even if that promises another PMU.
+    pub keeps_cpu: bool,
     /// Whether the guest can trace its branches.
     pub bts: Option<bool>,
     /// Whether a follower is to have the CPU run every instruction, as a reference.
@@ -82,9 +84,10 @@ const SOURCES: &[(&str, SourceKind)] = &[
     ("clock", SourceKind::Clock),
     ("exact", SourceKind::Exact),
 ];
-const CPUS: &[(&str, Identity)] = &[
-    ("skylake", Identity::Skylake),
-    ("sapphire-rapids", Identity::SapphireRapids),
+const CPUS: &[(&str, Option<Identity>)] = &[
+    ("host", None),
+    ("skylake", Some(Identity::Skylake)),
+    ("sapphire-rapids", Some(Identity::SapphireRapids)),
 ];
 const BTS: &[(&str, bool)] = &[("on", true), ("off", false)];
 const ON_LOSS: &[(&str, OnLoss)] = &[("warn", OnLoss::Warn), ("fail", OnLoss::Fail)];
@@ -162,7 +165,9 @@ Give the guest performance counters. OPTIONS are comma-separated:
                                  the PMU that the guest sees [default: the host's vendor]
   source=hardware|clock|exact    where counts come from [default: hardware, else clock]
   counters=N                     general counters per vCPU [default: what the host has free]
-  cpu=skylake|sapphire-rapids    claim to be this Intel CPU [default: the host's]
+  cpu=host|skylake|sapphire-rapids
+                                 the CPU model that the guest sees, and perf names events by
+                                 [default: the host's, but a generic one from Ice Lake on]
   bts=on|off                     let the guest trace branches [default: on, but amd has none]
   follow=fast|step               how traced code is run; step is a reference [default: fast]
   on-loss=warn|fail              when a count is short or an estimate [default: warn]";
@@ -214,7 +219,7 @@ impl fmt::Display for VpmuOptions {
             self.model.map(|model| model.to_string()),
             self.source.map(|source| source.to_string()),
             self.counters.map(|count| count.to_string()),
-            self.cpu.map(|cpu| name_of(CPUS, cpu).into()),
+            (self.cpu.is_some() || self.keeps_cpu).then(|| name_of(CPUS, self.cpu).into()),
             self.bts.map(|bts| name_of(BTS, bts).into()),
             self.only_steps.then(|| "step".into()),
             (self.on_loss == OnLoss::Fail).then(|| "fail".into()),
@@ -251,7 +256,10 @@ impl FromStr for VpmuOptions {
             match key {
                 "model" => options.model = Some(choose(key, value, MODELS)?),
                 "source" => options.source = Some(choose(key, value, SOURCES)?),
-                "cpu" => options.cpu = Some(choose(key, value, CPUS)?),
+                "cpu" => {
+                    options.cpu = choose(key, value, CPUS)?;
+                    options.keeps_cpu = options.cpu.is_none();
+                }
                 "on-loss" => options.on_loss = choose(key, value, ON_LOSS)?,
                 "bts" => options.bts = Some(choose(key, value, BTS)?),
                 "follow" => {
@@ -303,7 +311,9 @@ mod tests {
         assert_eq!("".parse(), Ok(VpmuOptions::default()));
         let all =
             "model=intel,source=exact,counters=2,cpu=skylake,bts=off,follow=step,on-loss=fail";
-        assert_eq!(all.parse::<VpmuOptions>().unwrap().to_string(), all);
+        for text in [all, "model=paravirt,cpu=host"] {
+            assert_eq!(text.parse::<VpmuOptions>().unwrap().to_string(), text);
+        }
     }
 
     #[test]

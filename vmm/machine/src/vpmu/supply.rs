@@ -5,9 +5,7 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
 use kvm_ioctls::VcpuFd;
-use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::unistd::Pid;
 use vpmu_core::{Allowance, EventKind, Refusal, Source, Vendor};
 use vpmu_lease::{Events, Lease, Tier};
 use vpmu_source::{
@@ -22,6 +20,8 @@ use crate::vcpu::kick::KICK;
 
 /// For a source that has no counters to run short of.
 const SOFTWARE_COUNTERS: u8 = 6;
+/// The fewest general counters that an Intel core has, and so what tools expect.
+const USUAL_COUNTERS: u8 = 4;
 
 pub(super) enum Supply {
     Perf(HostPmu),
@@ -75,17 +75,22 @@ impl Supply {
             Some(SourceKind::Clock) => return Ok(Self::Clock { has_module }),
             Some(SourceKind::Hardware) | None => {}
         }
-        if let (Some(pmu), Some(holder)) = (pmu, holder)
+        let probed = if let (Some(pmu), Some(holder)) = (pmu, holder)
             && let counters @ 1.. = holder.reserve(wanted)
         {
-            let holder = Mutex::new(Some(holder));
-            return Ok(Self::Reserved {
-                pmu,
-                counters,
-                holder,
-            });
-        }
-        match HostPmu::probe() {
+            if !holder.counts_outside_guest() {
+                let holder = Mutex::new(Some(holder));
+                return Ok(Self::Reserved {
+                    pmu,
+                    counters,
+                    holder,
+                });
+            }
+            Err(vpmu_source::Error::CountsOutsideGuests)
+        } else {
+            HostPmu::probe()
+        };
+        match probed {
             Ok(pmu) => {
                 if pmu.cpus().is_some() {
                     log::info!(
@@ -104,7 +109,7 @@ impl Supply {
                 log::warn!(
                     "using source=clock, which has cycles only, estimated from run time: {why}"
                 );
-                if is_denied {
+                if is_denied && matches!(why, vpmu_source::Error::Paranoid(_)) {
                     log::warn!(
                         "the host's module would do instead; `tallyvm doctor` says how to get access to it"
                     );
@@ -147,7 +152,7 @@ impl Supply {
         }
     }
 
-    /// How many general counters can run at once, beside so many fixed ones.
+    /// How many general counters can run at once, beside up to so many fixed ones.
     pub(super) fn general_counters(&self, fixed: u8) -> u8 {
         // The guest's fixed counters take general ones of a host that has none.
         let lent = if host_vendor() == Some(Vendor::Intel) {
@@ -158,7 +163,10 @@ impl Supply {
         match self {
             Self::Perf(pmu) => pmu.free_counters().saturating_sub(lent),
             Self::Borrowed { free, .. } => free.saturating_sub(lent),
-            Self::Reserved { counters, .. } => counters.saturating_sub(fixed),
+            // A general counter can do what a fixed one does, so the fixed ones give way.
+            Self::Reserved { counters, .. } => {
+                (counters.saturating_sub(fixed)).max(counters.saturating_sub(1).min(USUAL_COUNTERS))
+            }
             Self::Clock { .. } | Self::Exact { .. } => SOFTWARE_COUNTERS,
         }
     }
@@ -172,7 +180,7 @@ impl Supply {
             )
         };
         if let Self::Perf(pmu) | Self::Borrowed { pmu, .. } = self {
-            (pmu.cpus().map_or(Ok(()), keep_to)).to("pin a vCPU to the performance cores")?;
+            pmu.pin_thread().to("pin a vCPU to the performance cores")?;
         }
         let (mut clock, mut module, mut borrowed) = (None, None, None);
         let source: Box<dyn Source> = match self {
@@ -251,14 +259,4 @@ pub(super) fn likely_events(allowance: &Allowance) -> Vec<EventKind> {
     let named =
         EventKind::named(tenancy::vendor()).filter(|kind| !matches!(kind, EventKind::Cache(_)));
     named.chain(standard.iter().copied()).collect()
-}
-
-fn keep_to(cpus: &[usize]) -> nix::Result<()> {
-    let this_thread = Pid::from_raw(0);
-    let allowed = nix::sched::sched_getaffinity(this_thread)?;
-    let mut kept = CpuSet::new();
-    for &cpu in cpus.iter().filter(|&&cpu| allowed.is_set(cpu) == Ok(true)) {
-        kept.set(cpu)?;
-    }
-    sched_setaffinity(this_thread, &kept)
 }

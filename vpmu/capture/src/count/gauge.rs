@@ -38,12 +38,29 @@ impl Count {
         self.counted < self.wanted
     }
 
-    pub(crate) fn read(event: &vpmu_perf::Event) -> Self {
-        let [events, wanted, counted, _lost] = event.read().unwrap_or_default();
+    /// Of the events that one [`Event::open`] gave.
+    pub(crate) fn read<'a>(events: impl IntoIterator<Item = &'a vpmu_perf::Event>) -> Self {
+        let read = |event: &vpmu_perf::Event| {
+            let [events, wanted, counted, _lost] = event.read().unwrap_or_default();
+            Self {
+                events,
+                wanted,
+                counted,
+            }
+        };
+        let each = events.into_iter().map(read);
+        each.reduce(Self::with_other_cores).unwrap_or_default()
+    }
+
+    /// Each kind of core's event is wanted all the time, and counts while the thread is on it.
+    fn with_other_cores(self, other: Self) -> Self {
+        /// The two are started and read one after the other, which is no shortage of counters.
+        const SLACK_NS: u64 = 1_000_000;
+        let sum = self + other;
+        let wanted = self.wanted.min(other.wanted).saturating_sub(SLACK_NS);
         Self {
-            events,
-            wanted,
-            counted,
+            wanted: wanted.max(sum.counted),
+            ..sum
         }
     }
 
@@ -86,17 +103,17 @@ impl Sub for Count {
 }
 
 pub(super) enum Gauge {
-    Counters(Vec<(State, vpmu_perf::Event)>),
+    Counters(Vec<(State, Vec<vpmu_perf::Event>)>),
     Clock(Probe, [Count; 3]),
 }
 
 impl Gauge {
     pub(super) fn open(event: Event, scope: Scope, runs_a_guest: bool) -> Result<Self, Error> {
         if event == Event::Clock {
-            let sampled = event.open(Part::Everything, scope, |attr| {
+            let mut sampled = event.open(Part::Everything, scope, |attr| {
                 sample_every(attr, CLOCK_PERIOD)
             })?;
-            let probe = Probe::new(sampled, RING_PAGES)?;
+            let probe = Probe::new(sampled.remove(0), RING_PAGES)?;
             probe.event.set_enabled(true)?;
             return Ok(Self::Clock(probe, Default::default()));
         }
@@ -128,8 +145,8 @@ impl Gauge {
     pub(super) fn add_to(&self, totals: &mut [Count; 3]) {
         match self {
             Self::Counters(counters) => {
-                for (state, event) in counters {
-                    totals[*state as usize] = totals[*state as usize] + Count::read(event);
+                for (state, events) in counters {
+                    totals[*state as usize] = totals[*state as usize] + Count::read(events);
                 }
             }
             Self::Clock(_, own) => {
@@ -159,5 +176,11 @@ mod tests {
         assert_eq!((third - second).value(), None);
         // A thread that has not run has counted nothing, and missed nothing.
         assert_eq!(Count::default().value(), Some(0));
+
+        let second = 1_000_000_000;
+        let big = count(700, 4 * second + 50, 3 * second);
+        let whole = big.with_other_cores(count(100, 4 * second + 20, second));
+        assert_eq!((whole.value(), whole.is_partial()), (Some(800), false));
+        assert!(big.with_other_cores(count(0, 4 * second, 0)).is_partial());
     }
 }

@@ -81,15 +81,15 @@ impl Tap {
             .and_then(|exits| ExitTrace::open(exits, thread.tid));
         let open = |&part| {
             let pages = if is_vcpu { BUSY_RING } else { QUIET_RING };
-            let sampler = Sampler::open(plan, part, Scope::Thread(thread.tid), pages)?;
-            if is_vcpu {
-                sampler.probe.event.signal(thread.tid, SNAPSHOT_SIGNAL)?;
-            }
-            Ok(sampler)
+            Sampler::open(plan, part, Scope::Thread(thread.tid), pages)
         };
-        let samplers: Result<_, Error> = plan.event.parts(is_vcpu).iter().map(open).collect();
+        let parts = plan.event.parts(is_vcpu).iter().map(open);
+        let samplers = Vec::from_iter(parts.collect::<Result<Vec<_>, _>>()?.into_iter().flatten());
+        for sampler in samplers.iter().filter(|_| is_vcpu) {
+            sampler.probe.event.signal(thread.tid, SNAPSHOT_SIGNAL)?;
+        }
         Ok(Self {
-            samplers: samplers?,
+            samplers,
             thread: Some(thread),
             exits: exits.map(Exits::new),
         })
@@ -98,7 +98,7 @@ impl Tap {
     pub(super) fn on_cpu(plan: Plan, cpu: usize) -> Result<Self, Error> {
         let part = plan.event.parts(false)[0];
         Ok(Self {
-            samplers: vec![Sampler::open(plan, part, Scope::Cpu(cpu), BUSY_RING)?],
+            samplers: Sampler::open(plan, part, Scope::Cpu(cpu), BUSY_RING)?,
             thread: None,
             exits: None,
         })
@@ -142,17 +142,21 @@ impl Tap {
 
     /// Says what was missed without a word in the rings. Must follow the last drain.
     pub(super) fn close(self, catches: &mut Vec<Catch>) {
-        for Sampler { probe, lost, .. } in self.samplers {
+        for Sampler { probe, lost, .. } in &self.samplers {
             // A ring tells of a loss only with its next record.
             let [_, _, _, all_lost] = probe.event.read().unwrap_or_default();
-            catches.extend((all_lost > lost).then(|| Catch::Lost(all_lost - lost)));
-            catches.push(Catch::Coverage(Count::read(&probe.event).coverage()));
+            catches.extend((all_lost > *lost).then(|| Catch::Lost(all_lost - lost)));
+        }
+        for of_a_part in self.samplers.chunk_by(|one, other| one.part == other.part) {
+            let events = of_a_part.iter().map(|sampler| &sampler.probe.event);
+            catches.push(Catch::Coverage(Count::read(events).coverage()));
         }
     }
 }
 
 impl Sampler {
-    fn open(plan: Plan, part: Part, scope: Scope, pages: usize) -> Result<Self, Error> {
+    /// One for each kind of core.
+    fn open(plan: Plan, part: Part, scope: Scope, pages: usize) -> Result<Vec<Self>, Error> {
         let has_stacks = matches!(part, Part::OutsideGuests | Part::Everything);
         let open = |read_format: u32| {
             plan.event.open(part, scope, |attr| {
@@ -173,12 +177,15 @@ impl Sampler {
             })
         };
         // Linux counts an event's lost records since 6.0.
-        let event = open(abi::PERF_FORMAT_LOST).or_else(|_| open(0))?;
-        Ok(Self {
-            part,
-            probe: Probe::new(event, if has_stacks { pages } else { STACKLESS_RING })?,
-            lost: 0,
-        })
+        let events = open(abi::PERF_FORMAT_LOST).or_else(|_| open(0))?;
+        let sampler = |event| {
+            Ok(Self {
+                part,
+                probe: Probe::new(event, if has_stacks { pages } else { STACKLESS_RING })?,
+                lost: 0,
+            })
+        };
+        events.into_iter().map(sampler).collect()
     }
 }
 

@@ -114,6 +114,12 @@ impl Model for Amd {
         Ok(())
     }
 
+    fn is_start(&self, msr: u32, value: u64) -> bool {
+        let is_select = index_from(LEGACY_SELECT0, LEGACY_COUNTERS, msr).is_some()
+            || index_from(CORE_PAIRS, 2 * MAX_GENERAL, msr).is_some_and(|place| place % 2 == 0);
+        is_select && EventSelect(value).is_enabled()
+    }
+
     fn rdpmc_counter(&self, index: u32) -> Option<CounterId> {
         u8::try_from(index).ok().map(CounterId::General)
     }

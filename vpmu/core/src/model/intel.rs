@@ -65,6 +65,7 @@ impl FixedControl {
     const KERNEL: u64 = 1;
     const USER: u64 = 1 << 1;
     const INTERRUPT: u64 = 1 << 3;
+    const ALL_RINGS: u64 = 0x3333_3333_3333_3333;
 
     fn valid_bits(counters: u8) -> u64 {
         let field = Self::KERNEL | Self::USER | Self::INTERRUPT;
@@ -236,6 +237,18 @@ impl Model for Intel {
             Register::GlobalStatus | Register::Capabilities => return Err(Fault),
         }
         Ok(())
+    }
+
+    fn is_start(&self, msr: u32, value: u64) -> bool {
+        match msr {
+            GLOBAL_CTRL => value != 0,
+            FIXED_CTR_CTRL => value & FixedControl::ALL_RINGS != 0,
+            DEBUGCTL => !(DebugControl::from_bits_retain(value).of_the_store().rings).is_empty(),
+            _ => {
+                index_from(PERFEVTSEL0, MAX_GENERAL, msr).is_some()
+                    && EventSelect(value).is_enabled()
+            }
+        }
     }
 
     fn rdpmc_counter(&self, index: u32) -> Option<CounterId> {

@@ -24,6 +24,9 @@ pub(crate) trait Model {
         value: u64,
     ) -> Result<(), Fault>;
 
+    /// Whether this write is meant to start a counter or a trace, valid or not.
+    fn is_start(&self, msr: u32, value: u64) -> bool;
+
     /// The counter that RDPMC means by this index, were the PMU to have it.
     fn rdpmc_counter(&self, index: u32) -> Option<CounterId>;
 

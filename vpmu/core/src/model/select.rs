@@ -22,12 +22,14 @@ impl EventSelect {
     const HOST_ONLY: u64 = 1 << 41;
     /// Intel only. It drives a pin, which we do not have.
     const PIN_CONTROL: u64 = 1 << 19;
+    /// Intel only: IN_TX and IN_TXCP. They become part of a raw event, as AMD's high bits do.
+    const IN_TRANSACTION: u64 = 0b11 << 32;
 
     /// The bits that say what to count.
     const CONFIG: u64 = Self::EVENT_AND_UNIT_MASK | Self::EDGE | Self::INVERT | Self::COUNTER_MASK;
     const COMMON: u64 = Self::CONFIG | Self::USER | Self::KERNEL | Self::INTERRUPT | Self::ENABLE;
     /// AnyThread, which would show a sibling's events, comes only with version 3.
-    pub(super) const INTEL_VALID: u64 = Self::COMMON | Self::PIN_CONTROL;
+    pub(super) const INTEL_VALID: u64 = Self::COMMON | Self::PIN_CONTROL | Self::IN_TRANSACTION;
     pub(super) const AMD_VALID: u64 =
         Self::COMMON | Self::EVENT_HIGH | Self::GUEST_ONLY | Self::HOST_ONLY;
 

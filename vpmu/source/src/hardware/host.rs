@@ -1,14 +1,14 @@
 //! Finds out what the host's PMU can do for us.
 
-use std::path::Path;
-use std::{fs, io};
+use std::{io, thread};
 
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
 use vpmu_core::{Architectural, EventKind, Rings, Vendor};
 use vpmu_perf::abi as perf;
 
 use super::pinned::{Encoding, PerfEvent};
 
-const EVENT_SOURCES: &str = "/sys/bus/event_source/devices";
 /// More than any model can use.
 const MOST_COUNTERS: usize = 12;
 
@@ -33,6 +33,18 @@ pub enum Error {
          allow it that call"
     )]
     Refused(io::Error),
+    /// A guest's counts would include the hypervisor's work.
+    #[error(
+        "this host's counters go on counting outside its guests, as they do in a VM on an AMD host \
+         under KVM; run tallyvm on the bare host, or take source=exact for instructions and branches"
+    )]
+    CountsOutsideGuests,
+    /// KVM has handed the counters to a VM.
+    #[error(
+        "a VM on this host has KVM's mediated vPMU, and while it runs nothing else may count a \
+         guest's events; end that VM, or take model=native"
+    )]
+    Mediated,
 }
 
 /// The maker of the host's CPU, if we have a model of its PMU.
@@ -53,11 +65,13 @@ pub struct HostPmu {
 }
 
 impl HostPmu {
-    /// Checks that this process may count guest events, and learns which.
+    /// Checks that this process may count guest events, and those alone, and learns which.
     pub fn probe() -> Result<Self, Error> {
         let opens = |encoding| PerfEvent::open(encoding, Rings::all()).map(drop);
-        opens(generic(Architectural::Cycles))
-            .map_err(|error| explain(error, Path::new(EVENT_SOURCES)))?;
+        opens(generic(Architectural::Cycles)).map_err(explain)?;
+        if vpmu_perf::ignores_exclude_host() {
+            return Err(Error::CountsOutsideGuests);
+        }
         Self::with_events(|encoding| opens(encoding).is_ok()).ok_or(Error::NoPmu)
     }
 
@@ -84,7 +98,7 @@ impl HostPmu {
         (!events.is_empty()).then(|| Self {
             vendor,
             events,
-            cpus: performance_cores(Path::new(EVENT_SOURCES)),
+            cpus: (vpmu_perf::hybrid_pmus().into_iter().next()).map(|pmu| pmu.cpus),
         })
     }
 
@@ -93,14 +107,36 @@ impl HostPmu {
         self.cpus.as_deref()
     }
 
-    /// How many general counters nobody has pinned, on the calling thread's CPU.
+    /// Keeps the calling thread to those of [`Self::cpus`] that it may use.
+    pub fn pin_thread(&self) -> io::Result<()> {
+        let Some(cpus) = self.cpus() else {
+            return Ok(());
+        };
+        let this_thread = Pid::from_raw(0);
+        let allowed = sched_getaffinity(this_thread)?;
+        let mut kept = CpuSet::new();
+        for &cpu in cpus.iter().filter(|&&cpu| allowed.is_set(cpu) == Ok(true)) {
+            kept.set(cpu)?;
+        }
+        Ok(sched_setaffinity(this_thread, &kept)?)
+    }
+
+    /// How many general counters nobody has pinned. On Intel, that is with the events of the three
+    /// fixed counters running: the NMI watchdog holds one, whose event then takes a general one.
     pub fn free_counters(&self) -> u8 {
-        // No fixed counter can count branches.
-        let open = || PerfEvent::open(generic(Architectural::Branches), Rings::all()).ok();
-        let held: Vec<_> = std::iter::from_fn(|| open().filter(PerfEvent::is_on_a_counter))
-            .take(MOST_COUNTERS)
-            .collect();
-        held.len() as u8
+        use Architectural::{Branches, Cycles, Instructions, RefCycles};
+        let open = |event| PerfEvent::open(generic(event), Rings::all()).ok();
+        let count = || {
+            // On another kind of core an event waits, and so seems to have a counter.
+            self.pin_thread().ok()?;
+            let is_intel = self.vendor == Some(Vendor::Intel);
+            let _fixed = is_intel.then(|| [Instructions, Cycles, RefCycles].map(open));
+            // No fixed counter can count branches.
+            let general = std::iter::from_fn(|| open(Branches).filter(PerfEvent::is_on_a_counter));
+            Some(Vec::from_iter(general.take(MOST_COUNTERS)).len() as u8)
+        };
+        let counted = thread::scope(|scope| scope.spawn(count).join());
+        counted.ok().flatten().unwrap_or(0)
     }
 
     /// Whether the host has this event, as far as can be known without opening it.
@@ -111,6 +147,11 @@ impl HostPmu {
     pub(super) fn encode(&self, kind: EventKind) -> Option<Encoding> {
         let is_ours = match kind {
             EventKind::Architectural(event) => self.events.contains(&event),
+            // IN_TX and IN_TXCP, which the host's driver may drop without a word.
+            EventKind::Raw {
+                vendor: Vendor::Intel,
+                config,
+            } if config >> 32 != 0 => false,
             EventKind::Raw { vendor, .. } => self.vendor == Some(vendor),
             EventKind::Generic(_) | EventKind::Cache(_) => true,
         };
@@ -118,7 +159,7 @@ impl HostPmu {
     }
 }
 
-pub(super) fn encoding(kind: EventKind) -> Encoding {
+pub(crate) fn encoding(kind: EventKind) -> Encoding {
     let (kind, config) = match kind {
         EventKind::Architectural(event) => return generic(event),
         EventKind::Generic(number) => (perf::PERF_TYPE_HARDWARE, number.into()),
@@ -147,43 +188,20 @@ fn generic(event: Architectural) -> Encoding {
     }
 }
 
-fn explain(error: io::Error, sources: &Path) -> Error {
-    // Permission is checked first, but granting it is no remedy where there is no PMU.
-    let has_pmu = ["cpu", "cpu_core"]
-        .iter()
-        .any(|name| sources.join(name).exists());
+fn explain(error: io::Error) -> Error {
     match (error.raw_os_error(), vpmu_perf::paranoia()) {
-        _ if !has_pmu => Error::NoPmu,
+        // Permission is checked first, but granting it is no remedy where there is no PMU.
+        _ if !vpmu_perf::has_core_pmu() => Error::NoPmu,
+        _ if vpmu_perf::is_due_to_mediated_vpmu(&error) => Error::Mediated,
         (Some(libc::ENOENT | libc::ENODEV | libc::EOPNOTSUPP), _) => Error::NoPmu,
         (Some(libc::EACCES), Some(level @ 2..)) => Error::Paranoid(level),
         _ => Error::Refused(error),
     }
 }
 
-fn performance_cores(sources: &Path) -> Option<Vec<usize>> {
-    let list = fs::read_to_string(sources.join("cpu_core/cpus")).ok()?;
-    let mut cpus = Vec::new();
-    for range in list.trim().split(',') {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        cpus.extend(first.parse::<usize>().ok()?..=last.parse().ok()?);
-    }
-    Some(cpus)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_a_hybrid_host_limits_the_cpus() {
-        let sources = tempfile::tempdir().unwrap();
-        fs::create_dir(sources.path().join("cpu")).unwrap();
-        assert_eq!(performance_cores(sources.path()), None);
-
-        fs::create_dir(sources.path().join("cpu_core")).unwrap();
-        fs::write(sources.path().join("cpu_core/cpus"), "0-2,8\n").unwrap();
-        assert_eq!(performance_cores(sources.path()), Some(vec![0, 1, 2, 8]));
-    }
 
     #[test]
     fn raw_events_stay_with_their_vendor() {
@@ -200,5 +218,17 @@ mod tests {
         };
         assert_eq!(raw(Vendor::Amd).map(|encoding| encoding.config), Some(0xc8));
         assert!(raw(Vendor::Intel).is_none());
+    }
+
+    #[test]
+    fn events_in_transactions_are_not_counted() {
+        let vendor = Vendor::Intel;
+        let pmu = HostPmu {
+            vendor: Some(vendor),
+            events: Vec::new(),
+            cpus: None,
+        };
+        let can_count = |config| pmu.can_count(EventKind::Raw { vendor, config });
+        assert!(can_count(0x013c) && !can_count(0x3c | 1 << 32));
     }
 }

@@ -16,6 +16,7 @@ use vpmu_core::{Event, Meter, Refusal, Source};
 use vpmu_perf::Scope;
 
 pub use borrowed::{Borrowed, Order, lend};
+pub(crate) use host::encoding;
 pub use host::{Error, HostPmu, host_vendor};
 use meter::PerfMeter;
 pub(crate) use pinned::Encoding;
@@ -36,7 +37,7 @@ pub struct Hardware {
 
 impl Hardware {
     /// A source whose alarms send `signal` to the thread that opens its meters.
-    /// On a hybrid host that thread must keep to [`HostPmu::cpus`].
+    /// On a hybrid host that thread must call [`HostPmu::pin_thread`].
     pub fn new(pmu: HostPmu, signal: Signal) -> Self {
         Self {
             pmu,

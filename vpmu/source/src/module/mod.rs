@@ -9,12 +9,13 @@ use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use vpmu_core::Rings;
+use nix::errno::Errno;
+use vpmu_core::{Architectural, EventKind, Rings};
 
 pub use reserved::Reserved;
 pub use switches::{Switch, SwitchKind, SwitchRing};
 
-use crate::hardware::{Encoding, HostPmu};
+use crate::hardware::{Encoding, HostPmu, encoding};
 use sys::Mapping;
 
 /// A session with the host's module, to which no thread is attached yet.
@@ -63,6 +64,24 @@ impl Attachment {
     pub fn reserve(&self, wanted: u8) -> u8 {
         let fill = |reserve: &mut sys::Reserve| reserve.wanted = wanted.into();
         sys::call(&self.device, fill).map_or(0, |reserve| reserve.counters as u8)
+    }
+
+    /// Whether a guest's counter goes on outside the guest. The attached thread must ask, with a
+    /// counter reserved and none in use.
+    pub fn counts_outside_guest(&self) -> bool {
+        let instructions = encoding(EventKind::Architectural(Architectural::Instructions));
+        let _ = self.program(0, guest_event(instructions, Rings::all()));
+        // The module publishes the count when the thread leaves its CPU.
+        std::thread::sleep(Duration::from_millis(1));
+        let count = self.mapping.page().counters[0].count.load(Relaxed);
+        let _ = self.program(0, sys::Event::default());
+        count > 0
+    }
+
+    /// Starts a counter from zero or, with the default event, stops it.
+    fn program(&self, counter: u32, event: sys::Event) -> Result<(), Errno> {
+        let fill = |program: &mut sys::Program| (program.counter, program.event) = (counter, event);
+        sys::call(&self.device, fill).map(drop)
     }
 
     /// How long the thread has been in its guest.

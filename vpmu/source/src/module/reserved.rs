@@ -36,11 +36,11 @@ impl Reserved {
     fn start(&self, event: sys::Event) -> Result<u32, Errno> {
         let free = (0..self.counters.into()).filter(|index| self.taken.get() >> index & 1 == 0);
         for index in free {
-            let mut outcome = program(&self.thread, index, event);
+            let mut outcome = self.thread.program(index, event);
             if outcome == Err(Errno::EBUSY) {
                 // This wins back a counter that the host has had, if it has let go of it.
                 self.thread.reserve(self.counters);
-                outcome = program(&self.thread, index, event);
+                outcome = self.thread.program(index, event);
             }
             if outcome != Err(Errno::EBUSY) {
                 return outcome.map(|()| index);
@@ -52,11 +52,6 @@ impl Reserved {
         })?;
         Err(Errno::EBUSY)
     }
-}
-
-fn program(thread: &Attachment, counter: u32, event: sys::Event) -> Result<(), Errno> {
-    let fill = |program: &mut sys::Program| (program.counter, program.event) = (counter, event);
-    sys::call(&thread.device, fill).map(drop)
 }
 
 impl Source for Reserved {
@@ -120,7 +115,7 @@ impl Meter for ReservedMeter {
 impl Drop for ReservedMeter {
     fn drop(&mut self) {
         // Stopping a counter of our own cannot fail.
-        let _ = program(&self.thread, self.index, sys::Event::default());
+        let _ = self.thread.program(self.index, sys::Event::default());
         self.taken.update(|taken| taken & !(1 << self.index));
     }
 }
