@@ -1,5 +1,7 @@
 //! `tallyvm doctor`: what this host can do, and the command that mends each lack.
 
+mod verify;
+
 use std::fmt::{Display, Write};
 use std::process::ExitCode;
 use std::{fs, io};
@@ -18,9 +20,17 @@ const PERFS_SAMPLE_RATE: i64 = 4000;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// Boot guests, and check counts, samples, traces and profiles against known answers
+    #[arg(long)]
+    verify: bool,
+
     /// Print JSON
     #[arg(long)]
     json: bool,
+
+    /// In a guest of --verify: answer its probes
+    #[arg(long, hide = true, exclusive = true)]
+    in_guest: bool,
 }
 
 #[derive(Serialize)]
@@ -64,6 +74,12 @@ fn failed(error: impl Into<anyhow::Error>) -> Finding {
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    if args.in_guest {
+        return verify::serve().map(|()| ExitCode::SUCCESS);
+    }
+    if args.verify {
+        return verify::run(args.json);
+    }
     let kvm = host::kvm();
     let needs_lab = matches!(kvm, Kvm::Absent(_));
     let reservable = host::reservable_counters();
