@@ -6,8 +6,10 @@ export PATH := $(shell scripts/setup.sh --path)
 
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 TALLYVM := $(TARGET)/release/tallyvm
+# Always the whole workspace: fewer packages would have other features, and be compiled again.
+CARGO_TEST := TALLYVM=$(TALLYVM) cargo test --locked --workspace
 
-.PHONY: build demo test test-hosts check bench soak fuzz deb install
+.PHONY: build demo test test-hosts check check-source bench soak fuzz deb install
 .NOTPARALLEL:
 
 build:
@@ -26,38 +28,35 @@ demo: build
 	$(TALLYVM) report $(TARGET)/demo.rec -o $(TARGET)/demo.svg
 	@echo "The flame graph is $(TARGET)/demo.svg"
 
-check:
+check-source:
 	@scripts/setup.sh check
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	shellcheck .ci/run scripts/*.sh dist/postinst dist/prerm
-	cargo test --locked --workspace --exclude tallyvm-tests
-	cargo test --locked -p tallyvm-tests --test kmod_lint
+	$(CARGO_TEST)
 
-test: check build
+check: check-source
+	$(CARGO_TEST) --test kmod_lint
+
+# The tables are in tests/jobs/tables.rs. JOBS="NAME..." runs only those.
+test: $(if $(JOBS),,check-source) build
 	@scripts/setup.sh test
-	TALLYVM=$(TALLYVM) cargo test --locked -p tallyvm-tests --no-fail-fast
+	$(CARGO_TEST) --test jobs -- $(JOBS)
 
-# `test` runs the vPMU's suites on one host, and this on the other three.
 test-hosts: build
 	@scripts/setup.sh test
-	for host in 6.12+kmod 6.1+kmod 6.1; do \
-	    TALLYVM=$(TALLYVM) TALLYVM_TEST_HOST=$$host TALLYVM_TEST_LAB=1 cargo test --locked \
-	        -p tallyvm-tests --test pmu_host --test plain_host --test following || exit; \
-	done
-	TALLYVM=$(TALLYVM) TALLYVM_TEST_HOST=6.1+kmod TALLYVM_TEST_LAB=1 cargo test --locked \
-	    -p tallyvm-tests --test host_module
+	@scripts/setup.sh hosts
+	TALLYVM_TEST_LAB=1 $(CARGO_TEST) --test jobs -- --hosts $(JOBS)
 
 bench: build
 	TALLYVM=$(TALLYVM) cargo bench --locked -p vpmu-profile --bench report
 	@scripts/setup.sh test
-	TALLYVM=$(TALLYVM) cargo test --locked -p tallyvm-tests \
-	    --test broker_bench --test cost_bench --test follower_bench --test module_bench -- --nocapture
+	$(CARGO_TEST) --test broker_bench --test cost_bench --test follower_bench --test module_bench
 
 soak: build
 	@scripts/setup.sh test
 	@scripts/setup.sh soak
-	TALLYVM=$(TALLYVM) TALLYVM_TEST_TIMEOUT=60m cargo test --locked -p tallyvm-tests --test soak -- --nocapture
+	TALLYVM_TEST_TIMEOUT=60m $(CARGO_TEST) --test soak
 
 # SECONDS for each of TARGETS, or of all.
 SECONDS ?= 180

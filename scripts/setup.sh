@@ -1,7 +1,7 @@
 #!/bin/sh
 # Installs what a make target needs, and says nothing when nothing is missing.
 #
-#   setup.sh build|check|demo|test|soak|fuzz
+#   setup.sh build|check|demo|test|hosts|soak|fuzz
 #   setup.sh --path      prints the PATH on which the right cargo is, or will be, found
 set -eu
 
@@ -11,9 +11,9 @@ rust_version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$scripts/../Cargo.toml"
 cargo_bin=${CARGO_HOME:-$HOME/.cargo}/bin
 
 build_packages="build-essential ca-certificates libcap-ng0 libprotobuf-dev protobuf-compiler"
-# QEMU for the plain lab, and what it takes to build the one with a PMU.
+# QEMU for the plain lab, and what it takes to build the one with a PMU, and Bochs.
 lab_packages="qemu-system-x86 ninja-build meson pkg-config libglib2.0-dev libpixman-1-dev
-    libfdt-dev dpkg-dev patch flex bison"
+    libfdt-dev dpkg-dev patch flex bison xz-utils"
 
 say() {
     echo "setup: $*" >&2
@@ -138,6 +138,10 @@ test)
         openssl rr util-linux $lab_packages"
     unpack_servers
     ;;
+hosts)
+    install_packages "bc bison dwarves flex libelf-dev"
+    "$scripts/frame-pointer-kernel.sh" -j"$(nproc)"
+    ;;
 soak)
     install_packages debootstrap
     make_debian_root
@@ -146,6 +150,6 @@ fuzz)
     cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
     ;;
 *)
-    die "usage: $0 build|check|demo|test|soak|fuzz"
+    die "usage: $0 build|check|demo|test|hosts|soak|fuzz"
     ;;
 esac

@@ -11,6 +11,8 @@ use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::cpu;
+
 /// Only a hang takes this long. No test depends on how fast anything is.
 const PATIENCE: Duration = Duration::from_secs(300);
 
@@ -229,9 +231,13 @@ pub(crate) fn start_and_hold(script: &str) -> Child {
 pub struct Agent(Child);
 
 impl Agent {
-    /// Returns once the counters are taken.
-    pub fn pin(counters: usize) -> Self {
-        let events = vec!["branches:D"; counters].join(",");
+    /// Returns once it has asked for all but so many general counters, and for any fixed ones.
+    pub fn leave(counters: usize) -> Self {
+        let mut events = vec!["branches:D"; cpu::general_counters() - counters];
+        if cpu::is_intel() {
+            events.extend(["instructions:D", "cycles:D", "ref-cycles:D"]);
+        }
+        let events = events.join(",");
         let script = format!("exec perf stat -o /dev/null -a -e {events} -- sh -c 'echo; cat'");
         Self(start_and_hold(&script))
     }

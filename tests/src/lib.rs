@@ -7,17 +7,20 @@
 
 pub mod branches;
 pub mod broker;
+pub mod cpu;
 mod guest;
 pub mod host;
 pub mod hostile;
 mod kernels;
+pub mod lab;
 pub mod perf;
 pub mod profile;
 pub mod stacks;
 mod suite;
 mod vm;
+pub mod vpmu;
 
 pub use guest::{Guest, WARNINGS, assert_clean};
-pub use kernels::{stock_kernel, stock_kernels};
-pub use suite::{BENCH_FOLDER, Needs, Place, Test, run_suite};
+pub use kernels::{for_each_kernel, kernel, perf_command, stock_kernel, stock_kernels};
+pub use suite::{BENCH_FOLDER, Needs, Outcome, Place, Selection, Test, Verdict, run_suite};
 pub use vm::{Ended, Vm};

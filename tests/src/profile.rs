@@ -1,5 +1,6 @@
 //! Runs tallyvm's profiler, and reads what it writes.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStderr, Stdio};
@@ -9,11 +10,12 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
+use vpmu_profile::{Hot, Live};
 
 use crate::host;
 
 /// The fewest samples that a share is taken of.
-pub(crate) const ENOUGH: u64 = 100;
+const ENOUGH: u64 = 100;
 
 /// A `tallyvm record`, `stat` or `trace` in the background. It is killed when dropped.
 pub struct Watcher {
@@ -76,11 +78,8 @@ impl Watcher {
     }
 
     /// Waits until its recording has enough samples of some kind to tell their shares.
-    pub fn wait_for(&self, kind: impl Fn(&Stacks) -> Stacks) {
-        host::wait_for("samples", || {
-            std::thread::sleep(Duration::from_millis(500));
-            kind(&Stacks::read(&self.file())).total() >= 2 * ENOUGH
-        });
+    pub fn wait_for(&self, kind: impl Fn(&Hot) -> bool) {
+        wait_for_samples(&self.file(), kind);
     }
 
     /// Ends a recorder as Ctrl-C does.
@@ -106,6 +105,21 @@ impl Drop for Watcher {
         let _ = self.process.kill();
         let _ = self.process.wait();
     }
+}
+
+/// Waits until a recording has enough samples of some kind. It reads each byte once, since a whole
+/// report is slow under emulation.
+pub fn wait_for_samples(recording: &Path, kind: impl Fn(&Hot) -> bool) {
+    let mut file = File::open(recording).unwrap();
+    let (mut live, mut samples) = (Live::default(), 0);
+    host::wait_for("samples", || {
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes).unwrap();
+        live.feed(&bytes).unwrap();
+        let new = live.take_hottest().into_iter().filter(&kind);
+        samples += new.map(|hot| hot.samples).sum::<u64>();
+        samples >= 2 * ENOUGH
+    });
 }
 
 /// Folded stacks, each with a `;` at both ends, and their samples.

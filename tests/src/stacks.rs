@@ -1,15 +1,28 @@
 //! The profiler's checks that are the same on every kind of host.
 
+use vpmu_profile::State;
+
 use crate::perf::host_stat_around;
-use crate::profile::{ENOUGH, Stacks, Watcher};
+use crate::profile::{Stacks, Watcher};
 use crate::{Guest, host};
 
 const TOWER: &str = ";main;a;b;";
 
 /// Runs a tower, which takes this name in `main`, until `recorder` has enough samples of it.
 pub fn sample_tower(guest: &mut Guest, recorder: &Watcher, tower: &str, name: &str) {
+    let states = [State::GuestUser, State::GuestKernel];
+    sample_tower_in(&states, guest, recorder, tower, name);
+}
+
+fn sample_tower_in(
+    states: &[State],
+    guest: &mut Guest,
+    recorder: &Watcher,
+    tower: &str,
+    name: &str,
+) {
     let pid = guest.sh(&format!("{tower} 0 {name} >/dev/null & echo $!"));
-    recorder.wait_for(|stacks| of_process(stacks, name));
+    recorder.wait_for(|hot| hot.comm == name && states.contains(&hot.state));
     guest.sh(&format!("kill {pid}"));
 }
 
@@ -32,6 +45,8 @@ pub fn stacks_are_whole(guest: &mut Guest) {
     for (tower, name) in TOWERS {
         sample_tower(guest, &recorder, tower, name);
     }
+    // With a PMU, those towers leave the hypervisor only a handful of samples.
+    sample_tower_in(&[State::Hypervisor], guest, &recorder, "tower x", "exiter");
     let stacks = recorder.stacks();
 
     for (_, name) in TOWERS {
@@ -51,12 +66,7 @@ pub fn stacks_are_whole(guest: &mut Guest) {
         .with(";hypervisor;")
         .with("vcpu::run")
         .with(";kvm_vcpu_ioctl;");
-    let whole = in_vmm.with(";start_thread;");
-    assert!(whole.total() > 0, "{:?}", stacks.with(";hypervisor;"));
-    // With a PMU, these towers leave the hypervisor only a handful of samples.
-    if in_vmm.total() >= ENOUGH {
-        in_vmm.assert_most_have(";start_thread;", 95.0);
-    }
+    in_vmm.assert_most_have(";start_thread;", 95.0);
 }
 
 /// Records `command` on instructions, and holds each state's share against the host's own counts.

@@ -20,7 +20,7 @@ static struct pmu {
 
 static inline void find_pmu(void)
 {
-	if (cpuid(0).ebx == 0x756e6547)
+	if (cpuid(0).ebx == 0x756e6547 && cpuid(0xa).eax)
 		pmu = (struct pmu){ cpuid(0xa).eax >> 8 & 0xff, 0x186, 0x4c1, 1, 0x38e, 0x38f, 0x390 };
 	else if (cpuid(0x80000000).eax >= 0x80000022 && cpuid(0x80000022).eax & 1)
 		pmu = (struct pmu){ cpuid(0x80000022).ebx & 0xf, 0xc0010200, 0xc0010201, 2,

@@ -50,16 +50,16 @@ static void bad_accesses(void)
 	report("bad-register", FAULTS(rdmsr(0x12345678)));
 }
 
-static uint32_t hex_byte(const char *text)
+static uint32_t hex_word(const char *text)
 {
 	uint32_t value = 0;
 
-	for (int i = 0; i < 2; i++)
+	for (int i = 0; i < 4; i++)
 		value = value << 4 | (text[i] <= '9' ? text[i] - '0' : text[i] - 'a' + 10);
 	return value;
 }
 
-/* Counts two events, such as " c0 c2", over 500,000 rounds of the loop in mix.S. */
+/* Counts two events, such as " 00c0 00c2", over 500,000 rounds of the loop in mix.S. */
 static void count_mix(const char *events)
 {
 	uint32_t both = 3, rounds = 500000, scratch = 0;
@@ -67,7 +67,7 @@ static void count_mix(const char *events)
 	wrmsr(pmu.control, 0);
 	for (int i = 0; i < 2; i++) {
 		wrmsr(pmu.counter + i * pmu.stride, 0);
-		wrmsr(pmu.select + i * pmu.stride, COUNT_IN_KERNEL | hex_byte(events + 1 + 3 * i));
+		wrmsr(pmu.select + i * pmu.stride, COUNT_IN_KERNEL | hex_word(events + 1 + 5 * i));
 	}
 	__asm__ volatile(".pushsection .text.leaf, \"ax\"; 3: ret; .popsection; wrmsr;"
 			 "1: call 3b; call 3b; .rept 4; imul %%eax, %%eax; .endr; lock incl %2;"
@@ -137,6 +137,9 @@ void kernel_main(uint32_t magic, const uint32_t *info)
 	/* Commands that never end: two count over and over, and one never stops its counter. */
 	while (command(info, "mix"))
 		count_mix(command(info, "mix"));
+	/* QEMU starts a guest with the global control clear. */
+	if (command(info, "busy") && pmu.control)
+		wrmsr(pmu.control, (1 << pmu.counters) - 1);
 	while (command(info, "busy"))
 		each_counter(false);
 	while (command(info, "spin"))
@@ -145,6 +148,8 @@ void kernel_main(uint32_t magic, const uint32_t *info)
 		storm();
 	if (command(info, "repeat"))
 		repeat(info, command(info, "repeat"));
+	if (command(info, "overreach"))
+		wrmsr(pmu.select + pmu.counters * pmu.stride, COUNT_INSTRUCTIONS);
 	if (command(info, "once")) {
 		each_counter(false);
 		outb(EXIT_PORT, 0);

@@ -10,8 +10,8 @@ mod ways_in;
 use std::process::ExitCode;
 
 use tallyvm_images::lab::Flavour;
-use tallyvm_images::{Cache, initramfs};
-use tallyvm_tests::{Guest, Needs, Place, Test, run_suite, stock_kernels};
+use tallyvm_images::{Cache, kmod};
+use tallyvm_tests::{Guest, Needs, Place, Test, for_each_kernel, run_suite};
 
 type Check = (&'static str, fn(&mut Guest));
 
@@ -51,9 +51,10 @@ fn main() -> ExitCode {
     run_suite(Place::Kvm(Flavour::Plain), || {
         let cache = Cache::open().unwrap();
         let mut tests = bare_metal::tests();
-        for (version, kernel) in stock_kernels() {
+        tests.extend(for_each_kernel(|version, kernel| {
+ let mut tests = Vec::new();
             // A lab could not fetch the headers.
-            initramfs::build_for_paravirt(&cache, kernel).unwrap();
+            kmod::GUEST.build(&cache, kernel).unwrap();
             let elf = kernel.elf(&cache).unwrap();
             for (model, checks, isolation) in
                 [("intel", INTEL, "off"), ("paravirt", PARAVIRT, "on")]
@@ -72,7 +73,8 @@ fn main() -> ExitCode {
                 };
                 tests.extend(checks.iter().map(test));
             }
-        }
+ tests
+        }));
         let alone = |name, body: fn()| Test::new(name, Needs::Nothing, body);
         tests.push(alone(
             "the_fast_path_agrees_with_steps",

@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use tallyvm_images::{Cache, kmod};
-use tallyvm_tests::{Vm, host, stock_kernel};
+use tallyvm_tests::{Vm, cpu, host, stock_kernel};
 
-use crate::sharing::{Trio, left_to_the_host};
+use crate::sharing::{Trio, left_to_the_host, reserved};
 
 fn assert_all_is_free() {
     host::wait_for("the last session to end", || {
         fs::read_to_string("/sys/module/vpmu_host/refcnt").unwrap() == "0\n"
     });
-    assert_eq!(left_to_the_host(), 6);
+    assert_eq!(left_to_the_host(), cpu::general_counters());
 }
 
 pub(crate) fn sigkill_frees_everything() {
@@ -40,7 +40,7 @@ pub(crate) fn a_cpu_may_come_and_go() {
             fs::write("/sys/devices/system/cpu/cpu1/online", state).unwrap();
         }
     });
-    assert_eq!(left_to_the_host(), 2);
+    assert_eq!(left_to_the_host(), cpu::general_counters() - reserved());
     trio.0.iter().for_each(|vm| host::move_to(vm.pid(), 1));
     trio.assert_exact(10);
     trio.finish();

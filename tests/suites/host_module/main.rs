@@ -21,14 +21,14 @@ const SESSION: [&str; 6] = [
 ];
 
 fn main() -> ExitCode {
-    run_suite(Place::ModularHost, || {
+    run_suite(Place::Lab("kmod"), || {
         let session = SESSION.map(|check| {
-            Test::new(&format!("session::{check}"), Needs::Lab, move || {
+            Test::new(&format!("session::{check}"), Needs::Module, move || {
                 let _debians = host::Setting::sysctl("perf_event_paranoid", 3);
                 assert_eq!(host::sh(&format!("host-session {check}")), "")
             })
         });
-        let others = tests![Needs::Lab:
+        let others = tests![Needs::Module:
             sharing::three_vms_share_two_counters,
             sharing::a_reservation_outranks_later_events,
             sharing::kvms_own_vpmu_is_ousted,

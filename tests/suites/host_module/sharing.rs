@@ -5,34 +5,45 @@ use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
+use tallyvm_tests::cpu::{self, raw_events, spell};
 use tallyvm_tests::host::{self, Agent, Setting};
 use tallyvm_tests::perf::{Profile, RECORD, assert_near, stat};
 use tallyvm_tests::profile::Watcher;
 use tallyvm_tests::{Guest, Vm};
 
 const ROUNDS: u64 = 500_000;
+
 /// Pairs of events, and what the bare-metal kernel's `mix` has of them.
-const PAIRS: [(&str, [u64; 2]); 3] = [
-    ("c0 c2", [20 * ROUNDS + 2, 7 * ROUNDS]),
-    ("c4 d1", [6 * ROUNDS - 1, 2 * ROUNDS]),
-    ("e1 25", [4 * ROUNDS, ROUNDS]),
-];
+fn pairs() -> [(String, [u64; 2]); 3] {
+    // Two instructions end the count, and the last branch is not taken.
+    const AT_THE_END: [i64; 6] = [2, 0, -1, 0, 0, 0];
+    let events = raw_events();
+    [[0, 1], [2, 3], [4, 5]].map(|pair| {
+        let count = |n: usize| (events[n].per_round * ROUNDS).strict_add_signed(AT_THE_END[n]);
+        let codes = pair.map(|n| format!("{:04x}", events[n].code));
+        (codes.join(" "), pair.map(count))
+    })
+}
+
+/// How many counters the module reserves by default, of those that this host has.
+pub(crate) fn reserved() -> usize {
+    cpu::general_counters().min(if cpu::is_intel() { 7 } else { 4 })
+}
 
 /// Three VMs that count six distinct events, over and over.
 pub(crate) struct Trio(pub(crate) [Vm; 3]);
 
 impl Trio {
     pub(crate) fn start(prefix: &str) -> Self {
-        let options =
-            "--kernel $WORKLOADS/bare --cpus 1 --memory 16M --vpmu=model=amd,on-loss=fail";
+        let options = "--kernel $WORKLOADS/bare --cpus 1 --memory 16M --vpmu=on-loss=fail";
         let start =
             |(events, _)| Vm::start_under(prefix, &format!("{options} --append 'mix {events}'"));
-        Self(PAIRS.map(start))
+        Self(pairs().map(start))
     }
 
     pub(crate) fn assert_exact(&mut self, times: usize) {
         for _ in 0..times {
-            for (vm, (_, truth)) in self.0.iter_mut().zip(PAIRS) {
+            for (vm, (_, truth)) in self.0.iter_mut().zip(pairs()) {
                 let counts = ["first", "second"].map(|line| vm.read_to(line).1.parse::<u64>());
                 assert_eq!(counts, truth.map(Ok));
             }
@@ -52,7 +63,7 @@ impl Trio {
 
     /// Checks what the faster ones have printed beyond the slowest.
     pub(crate) fn finish(self) {
-        for (mut vm, (_, [first, second])) in self.0.into_iter().zip(PAIRS) {
+        for (mut vm, (_, [first, second])) in self.0.into_iter().zip(pairs()) {
             host::sh(&format!("tallyvm stop {}", vm.name()));
             let ended = vm.finish();
             let round = format!("first {first}\nsecond {second}\n");
@@ -69,10 +80,11 @@ pub(crate) fn three_vms_share_two_counters() {
     let _limit = Setting::reservation(2);
     let mut trio = Trio::start("taskset -c 0");
     let sessions_come_and_go = || {
-        host::sh(
+        host::sh(&format!(
             "perf stat -a -e cycles:D,branches:D,instructions:D sleep 0.3
-             perf stat -a -e cycles,branches,instructions,rc4,rd1,re1,r25 sleep 0.3",
-        );
+             perf stat -a -e cycles,{} sleep 0.3",
+            spell(&raw_events())
+        ));
         host::sh(&format!(
             "{RECORD} --synth no -a -e instructions -c 1000003 sleep 0.3"
         ));
@@ -110,9 +122,9 @@ impl Drop for Flag<'_> {
     }
 }
 
-/// How many of six pinned events count on each CPU.
+/// How many general counters pinned events get on each CPU.
 pub(crate) fn left_to_the_host() -> usize {
-    let events = ["branches:D"; 6].join(",");
+    let events = vec!["branches:D"; cpu::general_counters()].join(",");
     let text = host::sh(&format!("perf stat -x, -a -A -e {events} true"));
     let counted = |cpu| {
         let counts = text.lines().filter_map(|line| line.strip_prefix(cpu));
@@ -126,15 +138,14 @@ pub(crate) fn left_to_the_host() -> usize {
 
 pub(crate) fn a_reservation_outranks_later_events() {
     let mut guest = Guest::boot("--vpmu=on-loss=fail");
-    assert_eq!(left_to_the_host(), 2);
+    assert_eq!(left_to_the_host(), cpu::general_counters() - reserved());
     assert!(host::sh("tallyvm ps").contains("hardware+kmod"));
-    assert!(host::sh("tallyvm doctor").contains("reserves 4 counters"));
+    assert!(host::sh("tallyvm doctor").contains(&format!("reserves {} counters", reserved())));
 
-    let _agent = Agent::pin(6);
-    assert_eq!(
-        stat(&mut guest, "instructions:u,branches:u,rc4:u,rd1:u", "loop"),
-        [2_000_004, 1_000_000, 999_999, 1_000_000]
-    );
+    let _agent = Agent::leave(0);
+    let events = &raw_events()[..4];
+    let group = format!("{{{}}}", spell(events));
+    assert_eq!(stat(&mut guest, &group, "loop"), cpu::in_loop(events));
     guest.sh(&format!("{RECORD} -e instructions:u -c 2000003 split 5"));
     assert_near(Profile::read(&mut guest).total(), 100, 2);
     guest.assert_clean_log();
@@ -149,7 +160,7 @@ pub(crate) fn kvms_own_vpmu_is_ousted() {
     let lines = BufReader::new(qemu.stdout.take().unwrap()).lines();
     let mut counts = lines.filter_map(|line| line.ok()?.strip_prefix("loop ")?.parse::<u64>().ok());
     assert!(counts.next() > Some(2_000_000));
-    let _agent = Agent::pin(6);
+    let _agent = Agent::leave(0);
     // It still counts the WRMSR that it emulates.
     let is_ousted = counts.any(|count| count <= 2);
     host::sh(&format!("kill {}", qemu.id()));
@@ -158,7 +169,7 @@ pub(crate) fn kvms_own_vpmu_is_ousted() {
 }
 
 pub(crate) fn earlier_events_keep_theirs() {
-    let _agent = Agent::pin(5);
+    let _agent = Agent::leave(1);
     let mut vm = Vm::bare("--vpmu --append busy");
     assert_eq!(vm.read_to("loop").1, "2000002");
     assert_eq!(vm.ps()["reserved"], 1);

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use serde_json::Value;
 use tallyvm_machine::control::{self, Request, Response};
+use tallyvm_tests::cpu::wrmsr_exit;
 use tallyvm_tests::perf::assert_near;
-
 use tallyvm_tests::{Vm, host};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -76,7 +76,8 @@ pub(crate) fn stat_and_record_show_steal_and_exits() {
             (1..=micros(&ours["hypervisor"]) + 1000).contains(&in_exits),
             "{vm}"
         );
-        assert_eq!(ours["exits"]["msr"]["count"], kernels["exits"]["msr"]);
+        let wrmsrs = kernels["exits"][wrmsr_exit()].as_u64().unwrap();
+        assert_eq!(ours["exits"][wrmsr_exit()]["count"], wrmsrs);
     }
     let tables = host::sh(&format!("tallyvm stat {name} --duration 0.5"));
     assert!(
@@ -90,7 +91,7 @@ pub(crate) fn stat_and_record_show_steal_and_exits() {
     ));
     let (_, costs) = report.split_once("What exits cost").expect(&report);
     assert!(
-        report.contains("STOLEN") && costs.lines().nth(2).unwrap().ends_with("msr"),
+        report.contains("STOLEN") && costs.lines().nth(2).unwrap().ends_with(wrmsr_exit()),
         "{report}"
     );
     // The recorder's set-up, which is slow here, is no part of either.

@@ -5,19 +5,19 @@
 use std::process::ExitCode;
 
 use tallyvm_images::{Cache, kmod};
-use tallyvm_tests::{Needs, Place, Test, run_suite, stock_kernels};
+use tallyvm_tests::{Needs, Place, Test, for_each_kernel, run_suite};
 
 fn main() -> ExitCode {
     run_suite(Place::Outside, || {
         let mut tests = Vec::new();
         for (name, module) in [("guest", &kmod::GUEST), ("host", &kmod::HOST)] {
-            tests.extend(stock_kernels().iter().map(|(version, kernel)| {
+            tests.extend(for_each_kernel(|version, kernel| {
                 let name = format!("{name}::{version}::builds_clean");
-                Test::new(&name, Needs::Nothing, move || {
+                vec![Test::new(&name, Needs::Nothing, move || {
                     let (cache, work) = (Cache::open().unwrap(), tempfile::tempdir().unwrap());
                     let said = module.compile(&cache, kernel, work.path(), &["W=1", "C=1"]);
                     assert_eq!(said.unwrap(), "");
-                })
+                })]
             }));
         }
         tests

@@ -26,11 +26,10 @@ fn main() -> ExitCode {
                 Needs::Nothing,
                 mistyped_options_are_refused,
             ),
-            Test::new(
-                "paravirt_says_what_to_install",
-                Needs::Nothing,
-                paravirt_says_what_to_install,
-            ),
+            Test::new("paravirt_asks_for_a_compiler", Needs::Nothing, || {
+                assert_paravirt_is_refused(&[], "sudo apt install make gcc")
+            }),
+            paravirt_asks_for_headers(),
             Test::new(
                 "doctor_gives_a_remedy_for_each_lack",
                 Needs::Nothing,
@@ -102,23 +101,33 @@ fn mistyped_options_are_refused() {
     );
 }
 
-fn paravirt_says_what_to_install() {
-    let kernel = Kernel::find_default(&Cache::open().unwrap()).unwrap();
+/// Asks for `paravirt` with an empty cache, and only these programs on the `PATH`.
+fn assert_paravirt_is_refused(programs: &[&str], remedy: &str) {
+    let kernel = default_kernel();
     let folder = tempfile::tempdir().unwrap();
     let (image, folder) = (kernel.image().display(), folder.path().display());
+    for program in programs {
+        host::sh(&format!("ln -s $(command -v {program}) {folder}"));
+    }
     let run = format!(
         "PATH={folder} XDG_CACHE_HOME={folder} \"$TALLYVM\" run --vpmu=model=paravirt --kernel '{image}'"
     );
-    assert_refused(&run, &["sudo apt install make gcc"]);
-    if !Path::new("/lib/modules")
-        .join(kernel.release())
-        .join("build")
-        .exists()
-    {
-        host::sh(&format!(
-            "ln -s $(command -v make) $(command -v gcc) {folder}"
-        ));
-        assert_refused(&run, &[&format!("linux-headers-{}", kernel.release())]);
+    assert_refused(&run, &[remedy]);
+}
+
+fn default_kernel() -> Kernel {
+    Kernel::find_default(&Cache::open().unwrap()).unwrap()
+}
+
+fn paravirt_asks_for_headers() -> Test {
+    let release = default_kernel().release().to_owned();
+    let are_installed = Path::new(&format!("/lib/modules/{release}/build")).exists();
+    let test = Test::new("paravirt_asks_for_headers", Needs::Nothing, move || {
+        assert_paravirt_is_refused(&["make", "gcc"], &format!("linux-headers-{release}"))
+    });
+    match are_installed {
+        true => test.ignored("needs a host without the default kernel's headers"),
+        false => test,
     }
 }
 

@@ -8,10 +8,11 @@ use std::process::ExitCode;
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSegment};
 use tallyvm_images::lab::Flavour;
-use tallyvm_images::{Cache, Kernel, initramfs};
+use tallyvm_images::{Cache, Kernel, kmod};
 use tallyvm_tests::host::{self, assert_refused};
 use tallyvm_tests::perf::{Profile, RECORD, stat, try_stat};
-use tallyvm_tests::{Guest, Needs, Place, Test, Vm, run_suite, stacks, stock_kernels};
+use tallyvm_tests::profile::Watcher;
+use tallyvm_tests::{Guest, Needs, Place, Test, Vm, for_each_kernel, run_suite, stacks};
 
 const INTEL: &str = "--cpus 2 --vpmu=model=intel,source=clock";
 const AMD: &str = "--cpus 1 --vpmu=model=amd,source=clock";
@@ -63,10 +64,11 @@ fn main() -> ExitCode {
                 without_apt,
             ),
         ];
-        for (version, kernel) in stock_kernels() {
+        tests.extend(for_each_kernel(|version, kernel| {
+            let mut tests = Vec::new();
             // A lab could not fetch the headers.
             let cache = Cache::open().unwrap();
-            initramfs::build_for_paravirt(&cache, kernel).unwrap();
+            kmod::GUEST.build(&cache, kernel).unwrap();
             let paravirt = format!(
                 "--cpus 1 --vpmu=model=paravirt,source=clock --kernel '{}'",
                 kernel.elf(&cache).unwrap().display()
@@ -95,9 +97,29 @@ fn main() -> ExitCode {
                 &options,
                 stacks::stacks_are_whole,
             ));
-        }
+            tests
+        }));
+        tests.push(frame_pointers());
         tests
     })
+}
+
+/// On a kernel without ORC, as Ubuntu's is.
+fn frame_pointers() -> Test {
+    let kernel = Cache::open().unwrap().path().join("frame-pointers/vmlinux");
+    let options = format!("--cpus 1 --kernel '{}'", kernel.display());
+    let name = "profiler::frame_pointers::system_calls_have_the_programs_stack";
+    let test = Test::in_guest(name, Needs::Lab, &options, |guest| {
+        assert_eq!(guest.sh("grep -c orc_unwind /proc/kallsyms; true"), "0");
+        let mut recorder = Watcher::record(&format!("{} -F 499", guest.name()));
+        stacks::sample_tower(guest, &recorder, "tower kkkkkkkk", "caller");
+        let in_calls = recorder.stacks().with(";caller;").with(";do_syscall_64;");
+        in_calls.assert_most_have(";main;a;b;", 95.0);
+    });
+    match kernel.exists() {
+        true => test,
+        false => test.ignored("needs the kernel that scripts/frame-pointer-kernel.sh builds"),
+    }
 }
 
 fn the_fallback_is_stated() {

@@ -55,6 +55,7 @@ fn hybrid_host_is_pinned() {
     let sources = tempfile::tempdir().unwrap();
     for (pmu, cpus) in [("cpu_core", "1\n"), ("cpu_atom", "0\n")] {
         fs::create_dir(sources.path().join(pmu)).unwrap();
+        fs::write(sources.path().join(pmu).join("type"), "4\n").unwrap();
         fs::write(sources.path().join(pmu).join("cpus"), cpus).unwrap();
     }
     let mount = format!(

@@ -5,14 +5,14 @@ use std::fs;
 use tallyvm_tests::branches::{self, assert_are_known};
 use tallyvm_tests::perf::{RECORD, stat};
 use tallyvm_tests::profile::Watcher;
-use tallyvm_tests::{Guest, Needs, Test};
+use tallyvm_tests::{Guest, Needs, Test, Vm, host};
 
 use crate::{LAST, in_one_guest};
 
 pub(crate) fn tests() -> Vec<Test> {
     let mut tests = in_one_guest(
         "following",
-        "--cpus 2 --vpmu=bts=on",
+        "--cpus 2 --vpmu=bts=on --append pti=off",
         &[
             &[
                 ("traced_code_is_counted", Needs::Lab, traced_code_is_counted),
@@ -36,7 +36,17 @@ pub(crate) fn tests() -> Vec<Test> {
         Needs::Lab,
         exact_agrees_with_hardware,
     ));
+    tests.push(Test::new(
+        "following::isolation_without_bts_is_told",
+        Needs::Nothing,
+        isolation_without_bts_is_told,
+    ));
     tests
+}
+
+fn isolation_without_bts_is_told() {
+    let vm = Vm::start("--vpmu=bts=on --append pti=on -- sleep inf");
+    host::wait_for("the warning", || vm.stderr().contains("no intel_bts"));
 }
 
 fn traced_code_is_counted(guest: &mut Guest) {

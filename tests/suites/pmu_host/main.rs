@@ -19,7 +19,7 @@ use std::process::ExitCode;
 use tallyvm_images::Cache;
 use tallyvm_images::lab::Flavour;
 use tallyvm_tests::Needs::{Counters, Lab, Rdpmc, SpareCounters, StrictKvm};
-use tallyvm_tests::{Guest, Needs, Place, Test, host, run_suite, stacks, stock_kernels};
+use tallyvm_tests::{Guest, Needs, Place, Test, for_each_kernel, run_suite, stacks};
 
 type Check = (&'static str, Needs, fn(&mut Guest));
 
@@ -41,8 +41,8 @@ const EVERYWHERE: &[Check] = &[
 ];
 /// The same, but the paravirt model has no RDPMC.
 const USER_RDPMC: &[Check] = &[("user_rdpmc_is_exact", Rdpmc, rdpmc::is_exact)];
-/// Once for each model and kernel.
-const PER_KERNEL: &[Check] = &[
+/// KASLR is nothing to these or the next, so each runs in one of the two guests.
+const WITH_KASLR: &[Check] = &[
     (
         "samples_follow_the_work",
         Counters,
@@ -59,8 +59,7 @@ const PER_KERNEL: &[Check] = &[
         foreign_vendor::programs_of_32_bits_work,
     ),
 ];
-/// Once for each model.
-const PER_MODEL: &[Check] = &[
+const WITHOUT_KASLR: &[Check] = &[
     (
         "generic_events_count",
         Counters,
@@ -115,14 +114,9 @@ fn in_one_guest(prefix: &str, options: &str, checks: &[&[Check]]) -> Vec<Test> {
 
 fn stock_guests() -> Vec<Test> {
     let cache = Cache::open().unwrap();
-    let mut tests = Vec::new();
-    for (version, kernel) in stock_kernels() {
+    let mut tests = for_each_kernel(|version, kernel| {
         let (bzimage, elf) = (kernel.image().display(), kernel.elf(&cache).unwrap());
-        let per_model = if *version == stock_kernels()[0].0 {
-            PER_MODEL
-        } else {
-            &[]
-        };
+        let mut tests = Vec::new();
         for model in MODELS {
             let profiled = if model == MODELS[1] { PROFILED } else { &[] };
             let name = format!("{model}::{version}");
@@ -132,15 +126,16 @@ fn stock_guests() -> Vec<Test> {
             tests.extend(in_one_guest(
                 &format!("{name}::nokaslr"),
                 &fixed,
-                &[EVERYWHERE, USER_RDPMC, per_model, LAST],
+                &[EVERYWHERE, USER_RDPMC, WITHOUT_KASLR, LAST],
             ));
             tests.extend(in_one_guest(
                 &format!("{name}::kaslr"),
                 &random,
-                &[EVERYWHERE, USER_RDPMC, PER_KERNEL, profiled, LAST],
+                &[EVERYWHERE, USER_RDPMC, WITH_KASLR, profiled, LAST],
             ));
         }
-    }
+        tests
+    });
     // Linux warns of Retbleed on a Skylake without IBRS, which the lab's CPU lacks.
     for (cpu, mitigations) in [("skylake", "off"), ("sapphire-rapids", "auto")] {
         tests.extend(in_one_guest(
@@ -157,20 +152,12 @@ fn main() -> ExitCode {
         if Flavour::current().is_some() {
             counting::count_on_the_host();
         }
-        // With the module, the guests here have all the counters. Its own suite has the profiler.
-        let profiler = || {
-            if host::has_module() {
-                Vec::new()
-            } else {
-                profiler::tests()
-            }
-        };
         let parts = [
             bare_metal::tests,
             refusals::tests,
             no_vpmu::tests,
             losses::tests,
-            profiler,
+            profiler::tests,
             stock_guests,
             paravirt::tests,
             following::tests,

@@ -1,12 +1,13 @@
 //! The `paravirt` model and the guest's module: its perf PMU, and its sessions.
 
-use tallyvm_images::{Cache, initramfs, kmod};
-use tallyvm_tests::Needs::{Counters, Lab};
+use tallyvm_images::{Cache, kmod};
+use tallyvm_tests::Needs::{Counters, Lab, Module, NoModule};
+use tallyvm_tests::cpu::{self, raw_events, spell};
 use tallyvm_tests::host::{self, Agent};
 use tallyvm_tests::perf::{RECORD, assert_near, stat};
-use tallyvm_tests::{Guest, Test, stock_kernel, stock_kernels};
+use tallyvm_tests::{Guest, Test, for_each_kernel, stock_kernel};
 
-use crate::losses::{MIX_EVENTS, MIX_PER_ROUND, MIX_ROUNDS};
+use crate::losses::MIX_ROUNDS;
 use crate::{Check, EVERYWHERE, LAST, counting, in_one_guest, sampling};
 
 /// A check in `workloads/session`.
@@ -49,8 +50,13 @@ const PERF: &[Check] = &[
     ("a_cpu_may_come_and_go", Lab, a_cpu_may_come_and_go),
     (
         "perf_shows_the_hosts_losses",
-        Lab,
+        NoModule,
         perf_shows_the_hosts_losses,
+    ),
+    (
+        "reserved_counters_lose_nothing",
+        Module,
+        reserved_counters_lose_nothing,
     ),
     (
         "perf_has_what_sessions_leave",
@@ -79,24 +85,25 @@ pub(crate) fn tests() -> Vec<Test> {
         Lab,
         declines_another_hypervisor,
     )];
-    for (version, kernel) in stock_kernels() {
+    tests.extend(for_each_kernel(|version, kernel| {
         // A lab could not fetch the headers.
-        initramfs::build_for_paravirt(&cache, kernel).unwrap();
+        kmod::GUEST.build(&cache, kernel).unwrap();
         let (bzimage, elf) = (kernel.image().display(), kernel.elf(&cache).unwrap());
         let vpmu = "--cpus 2 --user root --vpmu=model=paravirt,source=hardware";
         let fixed = format!("{vpmu} --kernel '{}' --append nokaslr", elf.display());
         let random = format!("{vpmu} --kernel '{bzimage}' --append pti=on");
-        tests.extend(in_one_guest(
+        let mut tests = in_one_guest(
             &format!("paravirt::{version}::nokaslr"),
             &fixed,
             &[EVERYWHERE, SESSIONS, LAST],
-        ));
+        );
         tests.extend(in_one_guest(
             &format!("paravirt::{version}::kaslr"),
             &random,
             &[EVERYWHERE, PERF, LAST],
         ));
-    }
+        tests
+    }));
     tests
 }
 
@@ -115,8 +122,19 @@ fn shown(guest: &mut Guest, perf_stat: &str) -> Vec<(String, f64)> {
     guest.sh(perf_stat).lines().map(line).collect()
 }
 
+fn counters(guest: &Guest) -> usize {
+    guest.ps()["counters"].as_u64().unwrap() as usize
+}
+
 fn events_of_each_kind_count(guest: &mut Guest) {
-    let events = "branch-loads:u,rc4:u,cpu/instructions/u,ref-cycles,LLC-prefetch-misses,r2000c0";
+    let taken = spell(&raw_events()[2..3]);
+    let absent = if cpu::is_intel() {
+        "stalled-cycles-backend"
+    } else {
+        "ref-cycles"
+    };
+    let events =
+        format!("branch-loads:u,{taken},cpu/instructions/u,{absent},LLC-prefetch-misses,r2000c0");
     let counts = shown(guest, &format!("perf stat -x, -e {events} loop"));
     let counts: Vec<_> = counts.iter().map(|(count, _)| count).collect();
     assert_eq!(counts[..3], ["1000000", "999999", "2000004"]);
@@ -131,7 +149,7 @@ fn events_of_each_kind_count(guest: &mut Guest) {
         rings[0] == 2_000_004 && rings[1] > 0 && rings[0] + rings[1] == rings[2],
         "{rings:?}"
     );
-    let too_many = ["branches"; 7].join(",");
+    let too_many = vec!["branches"; counters(guest) + 1].join(",");
     let refusal = guest
         .try_sh(&format!("perf stat -e '{{{too_many}}}' true"))
         .1;
@@ -152,14 +170,17 @@ fn a_switch_is_one_exit(guest: &mut Guest) {
     /// To open the events, start and end the task, and read them.
     const OTHER_EXITS: u64 = 20;
     let doorbells = "-a -e msr:write_msr --filter 'msr == 0x54564d00'";
-    let inner = "perf stat -x, -e cs,cycles,instructions,branches,branch-misses,rc4 tower H 200";
+    // One counter is left over.
+    let fitting = (counters(guest) - 1).min(5);
+    let events = spell(&raw_events()[..fitting]);
+    let inner = format!("perf stat -x, -e cs,{events} tower H 200");
     // Alone, and beside an event that stays on each CPU.
-    for beside in ["", "-e rc8"] {
+    for beside in ["", "-e cycles"] {
         let counts = shown(
             guest,
             &format!("perf stat -x, {doorbells} {beside} {inner}"),
         );
-        let [switches, exits] = [0, 6].map(|line| counts[line].0.parse::<u64>().unwrap());
+        let [switches, exits] = [0, fitting + 1].map(|line| counts[line].0.parse::<u64>().unwrap());
         println!("{exits} exits for {switches} switches out and in");
         assert!(switches > 0 && (2 * switches..=2 * switches + OTHER_EXITS).contains(&exits));
     }
@@ -176,12 +197,14 @@ fn a_cpu_may_come_and_go(guest: &mut Guest) {
     );
 }
 
+fn reserved_counters_lose_nothing(guest: &mut Guest) {
+    let _agent = Agent::leave(0);
+    let events = &raw_events()[..counters(guest).min(6)];
+    assert_eq!(stat(guest, &spell(events), "loop"), cpu::in_loop(events));
+}
+
 fn perf_shows_the_hosts_losses(guest: &mut Guest) {
-    let agent = Agent::pin(6);
-    if host::has_module() {
-        let counts = stat(guest, MIX_EVENTS, "loop");
-        return assert_eq!(counts, [2_000_004, 1_000_000, 999_999, 1_000_000, 0, 0]);
-    }
+    let agent = Agent::leave(0);
     assert_eq!(
         shown(guest, "perf stat -x, -e instructions:u loop"),
         [("<not counted>".into(), 0.0)]
@@ -194,33 +217,40 @@ fn perf_shows_the_hosts_losses(guest: &mut Guest) {
     assert!(guest.lost("starved"));
     drop(agent);
 
-    let _agent = Agent::pin(4);
-    let counts = shown(guest, &format!("perf stat -x, -e {MIX_EVENTS} mix"));
+    let _agent = Agent::leave(2);
+    let counts = shown(
+        guest,
+        &format!("perf stat -x, -e {} mix", spell(&raw_events())),
+    );
     println!("{counts:?}");
-    for (index, per_round) in MIX_PER_ROUND.into_iter().enumerate() {
+    for (index, event) in raw_events().into_iter().enumerate() {
         let (count, running) = &counts[index];
-        assert_near(count.parse().unwrap(), per_round * MIX_ROUNDS, 5);
+        assert_near(count.parse().unwrap(), event.per_round * MIX_ROUNDS, 5);
         assert!((25.0..42.0).contains(running));
     }
-    let group = shown(guest, "perf stat -x, -e '{rc0:u,rc2:u,rc4:u}' split 1");
+    let group = shown(
+        guest,
+        &format!(
+            "perf stat -x, -e '{{{}}}' split 1",
+            spell(&raw_events()[..3])
+        ),
+    );
     assert_eq!(group, vec![("<not counted>".into(), 0.0); 3]);
 }
 
 fn perf_has_what_sessions_leave(guest: &mut Guest) {
-    let mut with_held = |held, events| {
+    let all = counters(guest);
+    let mut with_left = |left: usize, events: usize| {
+        let (held, events) = (all - left, spell(&raw_events()[..events]));
         shown(
             guest,
             &format!("session hold {held} perf stat -x, -e {events} split 2"),
         )
     };
-    assert_eq!(with_held(6, "rc0:u")[0].0, "<not counted>");
+    assert_eq!(with_left(0, 1)[0].0, "<not counted>");
+    assert!(with_left(2, 2).iter().all(|(_, running)| *running == 100.0));
     assert!(
-        with_held(4, "rc0:u,rc2:u")
-            .iter()
-            .all(|(_, running)| *running == 100.0)
-    );
-    assert!(
-        with_held(5, "rc0:u,rc2:u")
+        with_left(1, 2)
             .iter()
             .all(|(_, running)| (1.0..99.0).contains(running))
     );
@@ -247,7 +277,7 @@ fn survives_reloads(guest: &mut Guest) {
     guest.sh(&format!("session survives_reloads {module}"));
 }
 
-/// The lab's own kernel runs under QEMU.
+/// The lab's own kernel has no paravirtual PMU.
 fn declines_another_hypervisor() {
     let module = module_for(&host::sh("uname -r"));
     let (status, said) = host::try_sh(&format!("/sbin/insmod {module}"));

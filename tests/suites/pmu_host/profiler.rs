@@ -7,17 +7,20 @@ use nix::sys::signal::Signal;
 use tallyvm_images::Cache;
 use tallyvm_tests::host;
 use tallyvm_tests::perf::{assert_near, stat};
-use tallyvm_tests::profile::{Stacks, Watcher};
+use tallyvm_tests::profile::{Stacks, Watcher, wait_for_samples};
 use tallyvm_tests::stacks::{assert_shares_follow_counts, of_process, sample_tower};
 use tallyvm_tests::{Guest, Needs, Test, Vm, stock_kernels};
+use vpmu_profile::State;
 
 use crate::sampling;
 
+/// With the host's module the guests here have all the counters. Its own suite has the profiler.
 pub(crate) fn tests() -> Vec<Test> {
     let shared = |name, needs, body| {
         Test::in_guest(&format!("profiler::{name}"), needs, "--cpus 2 --vpmu", body)
+            .needing(Needs::SpareCounters)
     };
-    let alone = |name, body| Test::new(&format!("profiler::{name}"), Needs::Counters, body);
+    let alone = |name, body| Test::new(&format!("profiler::{name}"), Needs::SpareCounters, body);
     vec![
         shared(
             "shares_follow_counts",
@@ -144,7 +147,7 @@ fn vms_and_the_host_stay_apart(idle: &mut Guest) {
     let mut busy = Vm::bare("--vpmu --append busy");
     busy.read_to("counters");
     host::sh("tower U 1500");
-    recorder.wait_for(|stacks| stacks.with(";kernel_main;"));
+    recorder.wait_for(|hot| hot.vm == busy.name() && hot.state == State::GuestKernel);
     let of =
         |stacks: &Stacks, vm: &str| stacks.such_that(|stack| stack.starts_with(&format!(";{vm};")));
     let while_idle = Stacks::read(&recorder.file());
@@ -353,12 +356,14 @@ fn bare_metal_is_named_from_its_elf() {
     let mut vm = Vm::bare("--vpmu --append spin --record recording");
     vm.read_to("counters");
     let file = vm.folder().join("recording");
-    let spinning = || Stacks::read(&file).with(";bare;").with("kernel_main;");
-    host::wait_for("samples", || spinning().with(";[exit:msr];").total() > 20);
+    wait_for_samples(&file, |hot| hot.comm == "bare");
     vm.signal(Signal::SIGINT);
     let ended = vm.finish();
     assert!(
         ended.status == Some(130) && ended.stderr.contains("samples are in recording"),
         "{ended:?}"
     );
+    let spinning = Stacks::read(&file).with(";bare;").with("kernel_main;");
+    let exit = format!(";[exit:{}];", tallyvm_tests::cpu::wrmsr_exit());
+    assert!(spinning.with(&exit).total() > 20, "{spinning:?}");
 }

@@ -6,8 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use nix::sys::signal::Signal;
 use tallyvm_machine::host::answers_rdpmc;
 use tallyvm_tests::host::{self, Nobody, Setting, assert_refused};
-use tallyvm_tests::profile::{Stacks, Watcher};
+use tallyvm_tests::profile::Watcher;
 use tallyvm_tests::{Needs, Test, Vm};
+use vpmu_profile::State;
 
 pub(crate) fn tests() -> Vec<Test> {
     vec![
@@ -16,7 +17,12 @@ pub(crate) fn tests() -> Vec<Test> {
             Needs::Lab,
             no_permission_on_kvm,
         ),
-        Test::new("user::strict_paranoia", Needs::Lab, strict_paranoia),
+        Test::new("user::strict_paranoia", Needs::NoModule, strict_paranoia),
+        Test::new(
+            "user::reserved_counters_need_no_privilege",
+            Needs::Module,
+            reserved_counters_need_no_privilege,
+        ),
         Test::new(
             "user::sees_only_its_own_vms",
             Needs::Lab,
@@ -55,19 +61,25 @@ fn no_permission_on_kvm() {
     outcome.unwrap();
 }
 
+fn count_once(nobody: &Nobody) -> String {
+    // Without `once`, it would use RDPMC.
+    host::try_sh(&nobody.tallyvm("run --kernel bare --vpmu --append once")).1
+}
+
+fn reserved_counters_need_no_privilege() {
+    let _strict = Setting::sysctl("perf_event_paranoid", 3);
+    let text = count_once(&Nobody::new());
+    assert!(
+        text.ends_with("loop 2000002\n") && !text.contains("tallyvm:"),
+        "{text}"
+    );
+}
+
 fn strict_paranoia() {
     const REMEDY: &str = "sysctl kernel.perf_event_paranoid=1";
     let nobody = Nobody::new();
     let _strict = Setting::sysctl("perf_event_paranoid", 3);
-    // Without `once`, it would use RDPMC.
-    let once = || host::try_sh(&nobody.tallyvm("run --kernel bare --vpmu --append once")).1;
-    if host::has_module() {
-        let text = once();
-        return assert!(
-            text.ends_with("loop 2000002\n") && !text.contains("tallyvm:"),
-            "{text}"
-        );
-    }
+    let once = || count_once(&nobody);
     assert_refused(
         &nobody.tallyvm("run --kernel bare --vpmu=source=hardware"),
         &[REMEDY],
@@ -120,12 +132,7 @@ fn needs_root_to_be_profiled() {
     }
 
     let mut recorder = Watcher::record("theirs");
-    host::wait_for("samples", || {
-        Stacks::read(&recorder.file())
-            .with(";guest-kernel;bare;")
-            .total()
-            > 0
-    });
+    recorder.wait_for(|hot| hot.comm == "bare" && hot.state == State::GuestKernel);
     host::sh("tallyvm stop theirs");
     vm.wait().unwrap();
     assert_eq!(recorder.wait().0, Some(0));

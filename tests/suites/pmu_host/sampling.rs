@@ -1,19 +1,8 @@
 //! `perf record` in a stock guest.
 
 use tallyvm_tests::Guest;
-use tallyvm_tests::perf::{Profile, RECORD, assert_near};
-
-pub(crate) fn samples_follow_the_work(guest: &mut Guest) {
-    const ROUNDS: u64 = 20;
-    const INSTRUCTIONS_PER_ROUND: u64 = 2 * 4 * 5_000_011;
-    const PERIOD: u64 = 2_000_003;
-    guest.sh(&format!(
-        "{RECORD} -e instructions:u -c {PERIOD} split {ROUNDS}"
-    ));
-    let profile = Profile::read(guest);
-    profile.assert_split(3.0);
-    assert_near(profile.total(), ROUNDS * INSTRUCTIONS_PER_ROUND / PERIOD, 2);
-}
+use tallyvm_tests::perf::{Profile, RECORD};
+pub(crate) use tallyvm_tests::vpmu::samples_follow_the_work;
 
 /// Returns the name of the event that perf chose.
 pub(crate) fn plain_record(guest: &mut Guest) -> String {

@@ -55,7 +55,10 @@ impl Tenant {
     }
 
     fn events(&mut self, model: &str) {
-        let raw = if model == "intel" { "rc4:u" } else { "rc2:u" };
+        let raw = match (model, tallyvm_tests::cpu::own_model()) {
+            ("intel", _) | ("paravirt", "intel") => "rc4:u",
+            _ => "rc2:u",
+        };
         assert_eq!(self.count(&format!("instructions:u,{raw}")), EXACT);
         self.set("events=instructions,cycles");
         assert_eq!(

@@ -3,16 +3,25 @@
 use std::process::ExitCode;
 
 use tallyvm_tests::stacks::assert_shares_follow_counts;
-use tallyvm_tests::{Guest, Needs, Place, Test, run_suite};
+use tallyvm_tests::{Guest, Needs, Place, Test, run_suite, vpmu};
 
 fn main() -> ExitCode {
-    run_suite(Place::Skidding(200), || {
-        vec![Test::in_guest(
-            "shares_follow_counts",
-            Needs::Lab,
-            "--cpus 1",
-            shares_follow_counts,
-        )]
+    run_suite(Place::Lab("skid"), || {
+        let checks = [
+            (
+                "shares_follow_counts",
+                shares_follow_counts as fn(&mut Guest),
+            ),
+            ("vpmu::the_loop_is_exact", vpmu::the_loop_is_exact),
+            (
+                "vpmu::samples_follow_the_work",
+                vpmu::samples_follow_the_work,
+            ),
+            ("vpmu::log_is_clean", Guest::assert_clean_log),
+        ];
+        let test =
+            |(name, body)| Test::in_guest(name, Needs::Lab, "--cpus 1 --vpmu=counters=2", body);
+        checks.map(test).into()
     })
 }
 

@@ -22,13 +22,15 @@ fn main() -> ExitCode {
             a_bare_kvm_loop_can_embed_the_vpmu,
             disks::what_was_synced_outlives_sigkill,
             snapshots::registers_and_interrupts_go_along,
-            snapshots::the_first_format_runs,
+            snapshots::kvms_pmu_registers_do_not_matter,
             snapshots::what_cannot_run_is_refused,
             snapshots::a_folder_that_must_stay_is_refused,
             snapshots::a_restore_takes_a_fresh_lease,
             snapshots::linux_counts_on_and_reboots,
             snapshots::paravirt_counts_on,
         ]);
+        // A snapshot stays with its vendor.
+        tests.extend(tests![Needs::AmdLab: snapshots::the_first_format_runs]);
         let guest = "--vpmu --cpus 1";
         tests.extend([
             Test::in_guest(

@@ -3,11 +3,12 @@
 use std::fs;
 use std::path::Path;
 
+use kvm_ioctls::{Cap, Kvm};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 use tallyvm_tests::broker::Broker;
 use tallyvm_tests::host::{self, assert_refused};
-use tallyvm_tests::{Guest, Vm, assert_clean};
+use tallyvm_tests::{Guest, Vm, assert_clean, cpu};
 use tempfile::TempDir;
 
 use crate::root::Root;
@@ -83,31 +84,42 @@ fn write_state(folder: &Path, state: &Value) {
     fs::write(folder.join("state"), text).unwrap();
 }
 
-/// A copy of the fixture with this host's TSC rate. A lab has its machine's, and cannot scale it.
-fn fixture() -> TempDir {
+/// A snapshot of `bare-saved` at its first wait.
+fn own_snapshot() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().display();
-    let mut vm = Vm::start(&format!("{BARE} --vpmu"));
+    let mut vm = Vm::start(&format!("{BARE} --vpmu=model=intel,counters=4"));
     vm.read_to("waiting");
-    host::sh(&format!(
-        "cp {FIXTURE}/* {path}; tallyvm snapshot --stop {} {path}/own",
-        vm.name()
-    ));
+    let path = folder.path().display();
+    host::sh(&format!("tallyvm snapshot --stop {} {path}", vm.name()));
     vm.finish();
-    let mut state = read_state(folder.path());
-    state["tsc_khz"] = read_state(&folder.path().join("own"))["tsc_khz"].take();
-    write_state(folder.path(), &state);
     folder
 }
 
 pub(crate) fn the_first_format_runs() {
-    let folder = fixture();
+    let folder = tempfile::tempdir().unwrap();
+    host::sh(&format!("cp {FIXTURE}/* {}", folder.path().display()));
+    // A lab has its machine's TSC rate, and cannot scale it.
+    let mut state = read_state(folder.path());
+    state["tsc_khz"] = read_state(own_snapshot().path())["tsc_khz"].take();
+    write_state(folder.path(), &state);
+    let restore = format!("--restore {}", folder.path().display());
+    assert_overflows_once(&mut Vm::start(&restore), "intel");
+}
+
+/// KVM's own PMU differs between Intel's generations, but the guest never saw it.
+pub(crate) fn kvms_pmu_registers_do_not_matter() {
+    const PERF_CAPABILITIES: u32 = 0x345;
+    let folder = own_snapshot();
+    let mut state = read_state(folder.path());
+    let msrs = state["vcpus"][0]["kvm"]["msrs"].as_array_mut().unwrap();
+    msrs.push(serde_json::json!([PERF_CAPABILITIES, u32::MAX]));
+    write_state(folder.path(), &state);
     let restore = format!("--restore {}", folder.path().display());
     assert_overflows_once(&mut Vm::start(&restore), "intel");
 }
 
 pub(crate) fn what_cannot_run_is_refused() {
-    let folder = fixture();
+    let folder = own_snapshot();
     let path = folder.path().display();
     let restore = format!("tallyvm run --restore {path}");
     let whole = read_state(folder.path());
@@ -116,8 +128,11 @@ pub(crate) fn what_cannot_run_is_refused() {
         .iter()
         .position(|leaf| leaf["function"] == 7)
         .unwrap();
-    for (place, value, reason) in [
-        ("/host_vendor".into(), "GenuineIntel".into(), "GenuineIntel"),
+    let faster = (2 * whole["tsc_khz"].as_u64().unwrap()).into();
+    let can_scale = Kvm::new().unwrap().check_extension(Cap::TscControl);
+    let unscaled = (!can_scale).then(|| ("/tsc_khz".into(), faster, "cannot be scaled"));
+    for (place, value, reason) in unscaled.into_iter().chain([
+        ("/host_vendor".into(), "CentaurHauls".into(), "CentaurHauls"),
         (
             format!("/cpuid/{leaf}/ebx"),
             u32::MAX.into(),
@@ -128,7 +143,7 @@ pub(crate) fn what_cannot_run_is_refused() {
             serde_json::json!([0x1234, 5]),
             "MSR 0x1234",
         ),
-    ] {
+    ]) {
         let mut changed = whole.clone();
         *changed.pointer_mut(&place).unwrap() = value;
         write_state(folder.path(), &changed);
@@ -193,7 +208,7 @@ pub(crate) fn a_restore_takes_a_fresh_lease() {
     vm.read_to("waiting");
     let first = folder.path().join(vm.name());
     vm = migrate(&mut vm, folder.path(), &broker.option());
-    assert_overflows_once(&mut vm, "amd");
+    assert_overflows_once(&mut vm, cpu::own_model());
     assert_eq!(
         ["vms", "counters"].map(|figure| broker.usage("acme", figure)),
         [1.0, 4.0]

@@ -1,0 +1,117 @@
+//! What `make test` and `make test-hosts` run.
+//!
+//! A job is a name, a host, its usual minutes, and parts. The host is a [`Lab`](tallyvm_tests::lab::Lab)
+//! or [`OUTSIDE`]. A part is a suite, with the arguments that choose among its tests. The parts
+//! share one boot of the lab, in this order. The longest jobs start first.
+
+use crate::job::{Job, OUTSIDE};
+
+/// Every check at least once. Of the matrix of models, kernels and KASLR, each pair of values.
+#[rustfmt::skip]
+pub(crate) const TEST: &[Job] = &[
+    Job::new("plain", "plain", 5, &[
+        "following --skip intel::6.12:: --skip paravirt::6.1:: --skip ::7::",
+        "plain_host --skip paravirt::6.12:: --skip profiler:: --skip ::7::",
+        "plain_host profiler::6.1::",
+    ]),
+    Job::new("profiler", "pmu", 5, &[
+        "pmu_host bare_metal:: user:: ending:: no_vpmu:: losses:: profiler:: --skip reserved",
+    ]),
+    Job::new("models", "pmu", 4, &["pmu_host amd::6.1::nokaslr:: sapphire-rapids:: following::"]),
+    Job::new("paravirt", "pmu", 4, &[
+        "pmu_host paravirt::declines paravirt::6.12::kaslr:: paravirt::6.1::nokaslr:: --skip reserved",
+        "quotas --skip limits::paravirt",
+    ]),
+    Job::new("tenants", "pmu", 3, &["tenants"]),
+    Job::new("module", "kmod", 3, &[
+        "pmu_host user::reserved_counters_need_no_privilege",
+        "host_module",
+    ]),
+    Job::new("intel", "intel=skylake", 3, &["pmu_host bare_metal:: intel::6.12::nokaslr::"]),
+    Job::new("no-kvm", OUTSIDE, 3, &["no_kvm"]),
+    Job::new("hybrid", "intel=arrow-lake", 2, &["any_host 6.12:: cores::"]),
+    Job::new("linux-7", "7", 2, &["any_host 7:: doctor", "pmu_host amd::7::kaslr::profiled"]),
+    Job::new("skid", "skid", 2, &["skidding_host", "pmu_host intel::6.1::kaslr::"]),
+    // Its KVM answers RDPMC itself, so tallyvm rewrites the guest's.
+    Job::new("old-host", "6.1", 2, &["pmu_host amd::6.12::kaslr::"]),
+    Job::new("faults", OUTSIDE, 1, &["faulty_host miscount counting_outside_guests"]),
+    Job::new("lint", OUTSIDE, 1, &["kmod_lint"]),
+    Job::new("broker", OUTSIDE, 1, &["broker"]),
+];
+
+const WHOLE_PMU: &[&str] = &["pmu_host"];
+const WHOLE_PLAIN: &[&str] = &["following", "plain_host"];
+/// Counting, sampling, RDPMC, BTS, the profiler and snapshots, in Intel's own model.
+const ON_INTEL: &[&str] = &[
+    "pmu_host bare_metal:: losses:: profiler:: intel::6.12:: following::",
+    "tenants snapshots::",
+    "any_host doctor",
+];
+const UNDER_STRAIN: &[&str] = &["skidding_host"];
+const VERIFIED: &[&str] = &["any_host 6.12:: doctor"];
+/// A guest of a host that has this model number.
+const NUMBER: &[&str] = &["any_host 6.12::"];
+/// The same where the guest sees that number too, so that its kernel's version matters.
+const SHOWN_NUMBER: &[&str] = &["any_host 6.12:: 7::"];
+const NEW_NUMBER: &[&str] = &["any_host 7::"];
+
+/// The whole matrix on the AMD hosts, and as much as is Intel's own on the Intel ones.
+#[rustfmt::skip]
+pub(crate) const TEST_HOSTS: &[Job] = &[
+    Job::new("pmu", "pmu", 25, &["pmu_host", "quotas limits::paravirt", "any_host"]),
+    Job::new("pmu-kmod", "kmod", 22, WHOLE_PMU),
+    Job::new("pmu-6.1", "6.1", 22, WHOLE_PMU),
+    Job::new("pmu-6.1-kmod", "6.1+kmod", 22, WHOLE_PMU),
+    Job::new("plain", "plain", 12, &["following", "plain_host", "any_host doctor"]),
+    Job::new("plain-kmod", "plain+kmod", 12, WHOLE_PLAIN),
+    Job::new("plain-6.1", "plain+6.1", 12, WHOLE_PLAIN),
+    Job::new("plain-6.1-kmod", "plain+6.1+kmod", 12, WHOLE_PLAIN),
+    Job::new("module-6.1", "6.1+kmod", 3, &["host_module"]),
+    Job::new("perfmon-v2", "perfmon-v2+skid+watchdog", 3, &[
+        "skidding_host",
+        "pmu_host amd::6.12::nokaslr::",
+        "any_host doctor",
+    ]),
+    Job::new("linux-7", "7", 10, &["pmu_host ::7::", "following ::7::"]),
+    Job::new("module-7", "7+kmod", 3, &["host_module", "any_host doctor"]),
+    Job::new("faults", OUTSIDE, 3, &["faulty_host"]),
+
+    Job::new("skylake", "intel=skylake", 20, ON_INTEL),
+    Job::new("tiger-lake", "intel=tiger-lake", 20, ON_INTEL),
+    Job::new("skylake-kmod", "intel=skylake+kmod", 6, &["host_module"]),
+    Job::new("tiger-lake-kmod", "intel=tiger-lake+kmod", 6, &["host_module"]),
+    Job::new("skylake-skid", "intel=skylake+skid+watchdog", 3, UNDER_STRAIN),
+    Job::new("tiger-lake-skid", "intel=tiger-lake+skid+watchdog", 3, UNDER_STRAIN),
+    Job::new("intel-paravirt", "intel=tiger-lake", 6, &["pmu_host paravirt::6.12::"]),
+    Job::new("intel-plain", "intel+plain", 3, &["any_host doctor"]),
+    // Its KVM offers half of AMX.
+    Job::new("sapphire-6.1", "intel=sapphire-rapids+6.1", 1, &["any_host 6.1::"]),
+    Job::new("sapphire-rapids", "intel=sapphire-rapids", 3, VERIFIED),
+    Job::new("arrow-lake", "intel=arrow-lake", 3, VERIFIED),
+
+    // With the four above, one number from each branch of Linux's `intel_pmu_init` since Skylake.
+    Job::new("cascade-lake", "intel=skylake+signature=50657", 2, SHOWN_NUMBER),
+    Job::new("goldmont", "intel=skylake+signature=506c9", 2, SHOWN_NUMBER),
+    Job::new("goldmont-plus", "intel=skylake+signature=706a8", 2, SHOWN_NUMBER),
+    Job::new("tremont", "intel=skylake+signature=80665", 2, SHOWN_NUMBER),
+    Job::new("ice-lake", "intel=tiger-lake+signature=606a6", 2, SHOWN_NUMBER),
+    Job::new("ice-lake-client", "intel=tiger-lake+signature=706e5", 1, NUMBER),
+    Job::new("gracemont", "intel=tiger-lake+signature=b06e0", 1, NUMBER),
+    Job::new("crestmont", "intel=tiger-lake+signature=a06f3", 1, NUMBER),
+    Job::new("darkmont", "intel=tiger-lake+7+signature=d06d1", 1, NEW_NUMBER),
+    Job::new("granite-rapids", "intel=sapphire-rapids+signature=a06d1", 1, NUMBER),
+    Job::new("diamond-rapids", "intel=sapphire-rapids+7+signature=400f10", 1, NEW_NUMBER),
+    Job::new("alder-lake", "intel=arrow-lake+signature=906a3", 1, NUMBER),
+    Job::new("meteor-lake", "intel=arrow-lake+signature=a06a4", 1, NUMBER),
+    Job::new("lunar-lake", "intel=arrow-lake+7+signature=b06d1", 1, NEW_NUMBER),
+    Job::new("arrow-lake-h", "intel=arrow-lake+7+signature=c0652", 1, NEW_NUMBER),
+    Job::new("panther-lake", "intel=arrow-lake+7+signature=c06c2", 1, NEW_NUMBER),
+    Job::new("nova-lake", "intel=arrow-lake+7+signature=300f10", 1, NEW_NUMBER),
+    Job::new("unknown-intel", "intel=tiger-lake+signature=f06a0", 1, NUMBER),
+    Job::new("zen-1", "signature=800f12", 1, SHOWN_NUMBER),
+    Job::new("zen-2", "signature=830f10", 1, SHOWN_NUMBER),
+    Job::new("zen-3", "signature=a00f11", 1, SHOWN_NUMBER),
+    Job::new("zen-4", "perfmon-v2+signature=a10f11", 1, SHOWN_NUMBER),
+    Job::new("zen-5", "perfmon-v2+signature=b00f21", 1, SHOWN_NUMBER),
+    Job::new("unknown-amd", "perfmon-v2+signature=f00f00", 1, SHOWN_NUMBER),
+];
