@@ -134,6 +134,16 @@ static void end_slice(void *)
   running->async_event |= 1;
 }
 
+void lab_pause()
+{
+  for (unsigned n = 0; n < BX_SMP_PROCESSORS; n++) {
+    BX_CPU_C *cpu = BX_CPU(n);
+    const bool has_work = cpu->activity_state == BX_CPU_C::BX_ACTIVITY_STATE_ACTIVE ||
+                          cpu->unmasked_events_pending();
+    if (cpu != running && has_work) end_slice(NULL);
+  }
+}
+
 // The clock ticks once for each instruction of any CPU. While all are halted it follows real time,
 // so that the lab's timeouts do not expire while it waits for its host.
 void lab_run()
@@ -143,7 +153,7 @@ void lab_run()
   connect_devices();
   enter_kernel();
 
-  while (!bx_pc_system.kill_bochs_request) {
+  for (Bit64u poll_at = 0; !bx_pc_system.kill_bochs_request;) {
     bool all_halted = true;
     for (unsigned n = 0; n < BX_SMP_PROCESSORS; n++) {
       running = BX_CPU(n);
@@ -157,6 +167,8 @@ void lab_run()
     }
     bx_pc_system.deactivate_timer(slice);
 
+    if (!all_halted && bx_pc_system.time_ticks() < poll_at) continue;
+    poll_at = bx_pc_system.time_ticks() + SLICE_TICKS;
     const Bit32u idle = all_halted ? bx_pc_system.getNumCpuTicksLeftNextEvent() : 0;
     if (!take_interrupts(idle)) BX_TICKN(idle);
   }

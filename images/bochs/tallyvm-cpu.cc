@@ -6,10 +6,12 @@
 #include "cpu/cpu.h"
 #include "cpu/cpuid.h"
 
+#include <initializer_list>
+
 // IA32_ARCH_CAPABILITIES
 static const Bit64u RDCL_NO = 1 << 0, IBRS_ALL = 1 << 1, RSBA = 1 << 2, SKIP_L1D_FLUSH = 1 << 3,
                     MDS_NO = 1 << 5, PSCHANGE_MC_NO = 1 << 6, TAA_NO = 1 << 8, MMIO_NO = 7 << 13,
-                    FB_CLEAR = 1 << 17;
+                    FB_CLEAR = 1 << 17, RFDS_CLEAR = 1 << 28;
 static const Bit64u SINCE_ICE_LAKE = RDCL_NO | IBRS_ALL | SKIP_L1D_FLUSH | MDS_NO | PSCHANGE_MC_NO;
 
 static const LabModel MODELS[] = {
@@ -58,6 +60,7 @@ void lab_cpuid(BX_CPU_C *cpu, Bit32u leaf, Bit32u subleaf, cpuid_function_t *ans
   const Bit32u THERMAL = 1 << 22 | 1 << 29, STEADY_APIC_TIMER = 1 << 2;
   // MD_CLEAR, IBRS and IBPB, STIBP, L1D_FLUSH, ARCH_CAPABILITIES and SSBD, as recent microcode has.
   const Bit32u MITIGATIONS = 1 << 10 | 0xf << 26 | 1u << 31, HYBRID = 1 << 15;
+  const Bit32u XFD = 1 << 4, TILE_DATA = 18, HAS_XFD = 1 << 2;
   const Bit32u PERFORMANCE_CORE = 0x40000003, EFFICIENCY_CORE = 0x20000003;
   static const Bit32u signature = lab_setting("LAB_SIGNATURE"), rate = lab_setting("LAB_TICK_RATE");
   const LabModel &model = lab_model();
@@ -81,6 +84,11 @@ void lab_cpuid(BX_CPU_C *cpu, Bit32u leaf, Bit32u subleaf, cpuid_function_t *ans
     // Bochs lists a level for the package, which this leaf does not have.
     if (subleaf >= 2) *answer = {0, 0, subleaf, answer->edx};
     break;
+  case 0xd:
+    // Linux cannot boot with AMX but no XFD. Bochs ignores the register, so nothing is disabled.
+    if (subleaf == 1 && cpu->is_cpu_extension_supported(BX_ISA_AMX)) answer->eax |= XFD;
+    if (subleaf == TILE_DATA && answer->eax) answer->ecx |= HAS_XFD;
+    break;
   case 0x15:
     *answer = {1, 1, rate, 0};
     break;
@@ -97,6 +105,15 @@ void lab_cpuid(BX_CPU_C *cpu, Bit32u leaf, Bit32u subleaf, cpuid_function_t *ans
   }
 }
 
+// Whether the CPU claims to be one whose microcode has had to mend Register File Data Sampling.
+static bool has_rfds()
+{
+  static const Bit32u signature = lab_setting("LAB_SIGNATURE");
+  for (Bit32u model : {0x5c, 0x5f, 0x7a, 0x86, 0x96, 0x9c, 0x97, 0x9a, 0xb7, 0xba, 0xbe, 0xbf})
+    if (signature >> 4 == (model >> 4 << 12 | 0x60 | (model & 0xf))) return true;
+  return false;
+}
+
 // Bochs ignores writes to the registers that it does not know, and reads them as zero.
 LabAccess lab_rdmsr(BX_CPU_C *cpu, Bit32u msr, Bit64u *value)
 {
@@ -109,7 +126,7 @@ LabAccess lab_rdmsr(BX_CPU_C *cpu, Bit32u msr, Bit64u *value)
     *value = BX_CONST64(0x7fffffff) << 32;
     return LAB_DONE;
   case ARCH_CAPABILITIES:
-    *value = lab_model().arch_capabilities;
+    *value = lab_model().arch_capabilities | (has_rfds() ? RFDS_CLEAR : 0);
     return LAB_DONE;
   case MISC_ENABLE:
     *value = FAST_STRINGS | NO_BTS | NO_PEBS | (pmu_exists() ? HAS_PMU : 0);

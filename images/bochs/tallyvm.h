@@ -17,6 +17,8 @@ Bit64u lab_setting(const char *name);
 Bit8u *lab_map_ram(Bit64u size, Bit64u extra);
 // Enters the kernel, and runs the CPUs in turn.
 void lab_run();
+// Lets another CPU run, if one has work. The running one is waiting for it.
+void lab_pause();
 // Asks the running CPU to return from cpu_loop().
 extern bool lab_slice_has_ended;
 

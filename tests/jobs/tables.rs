@@ -41,18 +41,17 @@ pub(crate) const TEST: &[Job] = &[
 
 const WHOLE_PMU: &[&str] = &["pmu_host"];
 const WHOLE_PLAIN: &[&str] = &["following", "plain_host"];
-/// Counting, sampling, RDPMC, BTS, the profiler and snapshots, in Intel's own model.
-const ON_INTEL: &[&str] = &[
-    "pmu_host bare_metal:: losses:: profiler:: intel::6.12:: following::",
-    "tenants snapshots::",
-    "any_host doctor",
-];
+/// Counting, sampling, RDPMC and BTS, in Intel's own model.
+const ON_INTEL: &[&str] = &["pmu_host bare_metal:: losses:: intel::6.12:: following::"];
+const PROFILED: &[&str] = &["pmu_host profiler::"];
+const SAVED: &[&str] = &["tenants snapshots::", "any_host doctor"];
 const UNDER_STRAIN: &[&str] = &["skidding_host"];
 const VERIFIED: &[&str] = &["any_host 6.12:: doctor"];
 /// A guest of a host that has this model number.
 const NUMBER: &[&str] = &["any_host 6.12::"];
 /// The same where the guest sees that number too, so that its kernel's version matters.
 const SHOWN_NUMBER: &[&str] = &["any_host 6.12:: 7::"];
+const HYBRID_NUMBER: &[&str] = &["any_host 6.12:: identity::"];
 const NEW_NUMBER: &[&str] = &["any_host 7::"];
 
 /// The whole matrix on the AMD hosts, and as much as is Intel's own on the Intel ones.
@@ -76,12 +75,16 @@ pub(crate) const TEST_HOSTS: &[Job] = &[
     Job::new("module-7", "7+kmod", 3, &["host_module", "any_host doctor"]),
     Job::new("faults", OUTSIDE, 3, &["faulty_host"]),
 
-    Job::new("skylake", "intel=skylake", 20, ON_INTEL),
-    Job::new("tiger-lake", "intel=tiger-lake", 20, ON_INTEL),
+    Job::new("skylake", "intel=skylake", 10, ON_INTEL),
+    Job::new("tiger-lake", "intel=tiger-lake", 10, ON_INTEL),
+    Job::new("skylake-record", "intel=skylake", 8, PROFILED),
+    Job::new("tiger-record", "intel=tiger-lake", 8, PROFILED),
+    Job::new("skylake-saved", "intel=skylake", 6, SAVED),
+    Job::new("tiger-saved", "intel=tiger-lake", 6, SAVED),
     Job::new("skylake-kmod", "intel=skylake+kmod", 6, &["host_module"]),
-    Job::new("tiger-lake-kmod", "intel=tiger-lake+kmod", 6, &["host_module"]),
+    Job::new("tiger-kmod", "intel=tiger-lake+kmod", 6, &["host_module"]),
     Job::new("skylake-skid", "intel=skylake+skid+watchdog", 3, UNDER_STRAIN),
-    Job::new("tiger-lake-skid", "intel=tiger-lake+skid+watchdog", 3, UNDER_STRAIN),
+    Job::new("tiger-skid", "intel=tiger-lake+skid+watchdog", 3, UNDER_STRAIN),
     Job::new("intel-paravirt", "intel=tiger-lake", 6, &["pmu_host paravirt::6.12::"]),
     Job::new("intel-plain", "intel+plain", 3, &["any_host doctor"]),
     // Its KVM offers half of AMX.
@@ -101,8 +104,8 @@ pub(crate) const TEST_HOSTS: &[Job] = &[
     Job::new("darkmont", "intel=tiger-lake+7+signature=d06d1", 1, NEW_NUMBER),
     Job::new("granite-rapids", "intel=sapphire-rapids+signature=a06d1", 1, NUMBER),
     Job::new("diamond-rapids", "intel=sapphire-rapids+7+signature=400f10", 1, NEW_NUMBER),
-    Job::new("alder-lake", "intel=arrow-lake+signature=906a3", 1, NUMBER),
-    Job::new("meteor-lake", "intel=arrow-lake+signature=a06a4", 1, NUMBER),
+    Job::new("alder-lake", "intel=arrow-lake+signature=906a3", 2, HYBRID_NUMBER),
+    Job::new("meteor-lake", "intel=arrow-lake+signature=a06a4", 2, HYBRID_NUMBER),
     Job::new("lunar-lake", "intel=arrow-lake+7+signature=b06d1", 1, NEW_NUMBER),
     Job::new("arrow-lake-h", "intel=arrow-lake+7+signature=c0652", 1, NEW_NUMBER),
     Job::new("panther-lake", "intel=arrow-lake+7+signature=c06c2", 1, NEW_NUMBER),

@@ -7,9 +7,13 @@ use crate::Vm;
 const END: &str = "@@status";
 
 /// Warnings that say nothing against the vPMU.
-const HARMLESS: [&str; 5] = [
+const HARMLESS: [&str; 7] = [
     // The price of hiding an event that the source cannot count.
     "CPUID marked event:",
+    // The rest of the line that those interrupt, in Linux 7.
+    "full-width counters, Intel PMU driver.",
+    // Linux 7.3 says this of its own thunks against ITS, in any guest.
+    "CPA detected W^X violation",
     // Our init turns perf's self-throttling off.
     "Dynamic interrupt throttling disabled",
     // Our own modules.

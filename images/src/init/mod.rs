@@ -21,11 +21,13 @@ use crate::session::link::Link;
 use crate::session::{PORT_NAME, tunnel};
 use command::{Remote, Streams};
 
-/// The kernel arguments that init needs, and some that shorten the boot.
+/// The kernel arguments that init needs, and some that shorten the boot. On Zen 2 and later,
+/// `amd_pstate` would only complain that a guest has no frequency to set.
 ///
 /// The caller adds `console=`, and `quiet` unless someone is reading that console.
 pub const KERNEL_ARGS: &str = "panic=-1 no_timer_check tsc=reliable cryptomgr.notests \
-    initcall_blacklist=jent_mod_init,ftrace_check_for_weak_functions rcupdate.rcu_expedited=1 noreplace-smp audit=0";
+    initcall_blacklist=jent_mod_init,ftrace_check_for_weak_functions,amd_pstate_init \
+    rcupdate.rcu_expedited=1 noreplace-smp audit=0";
 
 /// More of those, for a guest without a network. Setting up BPF's congestion control, and its
 /// self-test, takes a twelfth of the default kernel's boot.

@@ -19,8 +19,8 @@ pub(crate) fn plain_stat_runs(guest: &mut Guest, version: &str) {
 /// Linux mitigates the flaws that it lists, and finds some of them by the model number.
 pub(crate) fn knows_the_hosts_flaws(guest: &mut Guest) {
     const BUGS: &str = "grep -m1 ^bugs /proc/cpuinfo";
-    /// Only a hypervisor or its microcode can mitigate these; the last says that nothing is known.
-    const THE_HOSTS: [&str; 7] = [
+    /// Only a hypervisor or its microcode can mitigate these. The last two ask for nothing.
+    const THE_HOSTS: [&str; 8] = [
         "gds",
         "srbds",
         "itlb_multihit",
@@ -28,9 +28,21 @@ pub(crate) fn knows_the_hosts_flaws(guest: &mut Guest) {
         "old_microcode",
         "monitor",
         "mmio_unknown",
+        "its_native_only",
     ];
     let (hosts, guests) = (host::sh(BUGS), guest.sh(BUGS));
     let known = BTreeSet::from_iter(guests.split_whitespace().chain(THE_HOSTS));
     let missed = Vec::from_iter(hosts.split_whitespace().filter(|bug| !known.contains(bug)));
     assert!(missed.is_empty(), "{missed:?} are not in {guests}");
+}
+
+/// Whatever Linux makes of the host's own number, a count is right or visibly missing.
+pub(crate) fn the_hosts_number_never_miscounts() {
+    const MODEL: &str = "grep -m2 -E '^(cpu family|model)\\s*:' /proc/cpuinfo";
+    let mut guest = Guest::boot("--cpus 1 --vpmu=cpu=host");
+    assert_eq!(guest.sh(MODEL), host::sh(MODEL).trim());
+    let (_, text) = guest.try_sh("perf stat -x, -e instructions:u loop");
+    println!("{text}\n{}", guest.stderr());
+    let is_missing = guest.lost("refused") || text.contains("<not supported>");
+    assert!(text.starts_with("2000004,") || is_missing);
 }

@@ -46,7 +46,7 @@ fn main() -> ExitCode {
                 test("log_is_clean", Needs::Counters, Guest::assert_clean_log),
             ]
         });
-        tests.extend(tests![Needs::Lab: cores::each_is_counted_and_sampled]);
+        tests.extend(tests![Needs::Lab: cores::each_is_counted_and_sampled, identity::the_hosts_number_never_miscounts]);
         tests.extend(tests![Needs::Nothing: doctor_verifies]);
         tests
     })

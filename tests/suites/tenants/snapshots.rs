@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 use tallyvm_tests::broker::Broker;
 use tallyvm_tests::host::{self, assert_refused};
-use tallyvm_tests::{Guest, Vm, assert_clean, cpu};
+use tallyvm_tests::{Guest, Vm, assert_clean};
 use tempfile::TempDir;
 
 use crate::root::Root;
@@ -34,8 +34,10 @@ fn migrate(vm: &mut Vm, folder: &Path, options: &str) -> Vm {
 /// Lets `bare-saved` go on from its first wait to its second.
 fn assert_overflows_once(vm: &mut Vm, vpmu: &str) {
     vm.write("x");
-    // The handler has seven instructions, and a WRMSR that KVM carries out.
-    let count = 19_002 + 7 + u32::from(vpmu.contains("exact"));
+    // The handler has seven instructions, and an EOI that KVM carries out unless the CPU can.
+    let apicv = fs::read("/sys/module/kvm_intel/parameters/enable_apicv");
+    let has_apicv = apicv.is_ok_and(|setting| setting.starts_with(b"Y"));
+    let count = 19_002 + 7 + u32::from(vpmu.contains("exact") || has_apicv);
     let records = if vpmu.contains("intel") {
         "records 5\n"
     } else {
@@ -202,13 +204,13 @@ pub(crate) fn a_restore_takes_a_fresh_lease() {
     let broker = Broker::start("[tenants.acme]\ncounters = 4\n[tenants.other]", "");
     let folder = tempfile::tempdir().unwrap();
     let mut vm = Vm::start(&format!(
-        "{BARE} --cpus 1 --vpmu --tenant acme {}",
+        "{BARE} --cpus 1 --vpmu=model=amd --tenant acme {}",
         broker.option()
     ));
     vm.read_to("waiting");
     let first = folder.path().join(vm.name());
     vm = migrate(&mut vm, folder.path(), &broker.option());
-    assert_overflows_once(&mut vm, cpu::own_model());
+    assert_overflows_once(&mut vm, "amd");
     assert_eq!(
         ["vms", "counters"].map(|figure| broker.usage("acme", figure)),
         [1.0, 4.0]

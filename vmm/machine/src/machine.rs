@@ -33,6 +33,7 @@ use crate::{cpuid, host, memory, pti};
 
 /// How long to wait for its threads. A vCPU may be stuck writing to a console that nobody reads.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
+const MSR_MICROCODE_REVISION: u32 = 0x8b;
 
 /// A machine that is ready to run.
 pub struct Machine {
@@ -89,8 +90,13 @@ impl Processors {
         if let Some(snapshot) = snapshot {
             cpuid = snapshot.cpuid_within(&cpuid)?;
         }
+        // With KVM's made-up revision, Linux would work round errata that the host has mended.
+        let microcode = vcpu::feature_msr(kvm, MSR_MICROCODE_REVISION)?;
         let create = |id| {
             let vcpu = vcpu::create(vm, id, &cpuid::for_vcpu(&cpuid, id, config.cpus)?)?;
+            if microcode != 0 {
+                vcpu::set_msr(&vcpu, MSR_MICROCODE_REVISION, microcode)?;
+            }
             vpmu.iter().try_for_each(|vpmu| vpmu.prepare(&vcpu))?;
             native.iter().try_for_each(|native| native.prepare(&vcpu))?;
             Ok(vcpu)

@@ -127,7 +127,8 @@ impl Machine<'_> {
         if let Some(signature) = signature {
             let (family, model) = (signature.family(), signature.model());
             cpu += &format!(",family={family},model={model}");
-            cpu += &format!(",stepping={}", signature.stepping());
+            // The microcode is later than any that Linux has a workaround for.
+            cpu += &format!(",stepping={},ucode-rev=0x0fffffff", signature.stepping());
         }
         if self.config.perfmon_v2 {
             cpu += PERFMON_V2;
