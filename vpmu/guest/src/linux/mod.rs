@@ -39,6 +39,9 @@ pub(crate) const DEEPEST_STACK: usize = 127;
 /// A kernel's names take a fifth of this.
 const MOST_NAME_BYTES: usize = 32 << 20;
 
+/// Entry code calls this on many Intel CPUs, and ORC cannot follow its nested calls to itself.
+const BHB_LOOP: &str = "clear_bhb_loop";
+
 const NO_BTF: &str = "the guest's kernel has no BTF, so its processes, their functions and its \
     modules have no names; build it with CONFIG_DEBUG_INFO_BTF";
 const NO_TASKS: &str = "the guest's kernel does not say where its current task is, so its \
@@ -192,8 +195,9 @@ impl Linux {
             // A walk that lost its way still has the user stack beneath it. But entry code may
             // not have saved this entry's registers yet, and the last one's would mislead. Once
             // it has made a call they are saved, and that is where frame pointers end.
-            let is_entering =
-                last.left != Left::ByCall && self.entry_text.contains(&last.address());
+            let is_entering = last.left != Left::ByCall
+                && self.entry_text.contains(&last.address())
+                && self.kernel.symbols.name(last.address()) != Some(BHB_LOOP);
             if !last.is_in_user_mode() && !is_entering {
                 last = (tasks.entry_frame(&reader, state.kernel_gs_base)).unwrap_or(last);
             }
