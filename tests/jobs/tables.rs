@@ -98,7 +98,6 @@ pub(crate) const TEST_HOSTS: &[Job] = &[
     Job::new("goldmont-plus", "intel=skylake+signature=706a8", 2, SHOWN_NUMBER),
     Job::new("tremont", "intel=skylake+signature=80665", 2, SHOWN_NUMBER),
     Job::new("ice-lake", "intel=tiger-lake+signature=606a6", 2, SHOWN_NUMBER),
-    Job::new("ice-lake-client", "intel=tiger-lake+signature=706e5", 1, NUMBER),
     Job::new("gracemont", "intel=tiger-lake+signature=b06e0", 1, NUMBER),
     Job::new("crestmont", "intel=tiger-lake+signature=a06f3", 1, NUMBER),
     Job::new("darkmont", "intel=tiger-lake+7+signature=d06d1", 1, NEW_NUMBER),

@@ -35,8 +35,9 @@ fn migrate(vm: &mut Vm, folder: &Path, options: &str) -> Vm {
 fn assert_overflows_once(vm: &mut Vm, vpmu: &str) {
     vm.write("x");
     // The handler has seven instructions, and an EOI that KVM carries out unless the CPU can.
+    // In the intel model the guest has a trace on, and following it turns APICv off.
     let apicv = fs::read("/sys/module/kvm_intel/parameters/enable_apicv");
-    let has_apicv = apicv.is_ok_and(|setting| setting.starts_with(b"Y"));
+    let has_apicv = apicv.is_ok_and(|setting| setting.starts_with(b"Y")) && vpmu.contains("amd");
     let count = 19_002 + 7 + u32::from(vpmu.contains("exact") || has_apicv);
     let records = if vpmu.contains("intel") {
         "records 5\n"
