@@ -70,7 +70,8 @@ impl Quirks {
 
 /// The variable's value if it is set, or else the text that `parse` refused.
 fn variable<T>(name: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>, String> {
-    let text = env::var_os(name).map(|text| text.to_string_lossy().into_owned());
+    let text = env::var_os(name).filter(|text| !text.is_empty());
+    let text = text.map(|text| text.to_string_lossy().into_owned());
     text.map(|text| parse(&text).ok_or(text)).transpose()
 }
 

@@ -196,6 +196,9 @@ impl Lab {
         config.check(intel)?;
         // Before a build that takes minutes.
         let quirks = Quirks::from_env()?;
+        if config.flavour == Flavour::Plain && (quirks.fault != 0 || quirks.signature.is_some()) {
+            log::warn!("TALLYVM_LAB_FAULT and TALLYVM_LAB_SIGNATURE are for a lab with --pmu");
+        }
         let tallyvm = crate::own_path().map_err(Error::OwnPath)?;
         let layout = layout(
             config,

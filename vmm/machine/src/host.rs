@@ -1,7 +1,8 @@
 //! What this host can do for a machine.
 
-use std::arch::x86_64::__cpuid;
+use std::arch::x86_64::{__cpuid, CpuidResult};
 
+use vpmu_core::{Cpuid, Leaf};
 use vpmu_source::{HostModule, HostPmu};
 
 use crate::error::{Error, Result};
@@ -40,6 +41,20 @@ pub fn reservable_counters() -> std::io::Result<u8> {
 /// Whether KVM itself answers RDPMC, with zero, in a guest that the host's module does not follow.
 pub fn answers_rdpmc() -> Result<bool> {
     crate::vpmu::is_lenient()
+}
+
+/// Whether a guest with a vPMU is shown another model number than this CPU's, by default.
+pub fn hides_cpu_model() -> bool {
+    let leaf = |function| {
+        let CpuidResult { eax, ebx, .. } = __cpuid(function);
+        Leaf {
+            function,
+            eax,
+            ebx,
+            ..Leaf::default()
+        }
+    };
+    Cpuid([0, 1].map(leaf).into()).fit_model_number()
 }
 
 /// The host kernel's version.

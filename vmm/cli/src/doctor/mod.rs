@@ -107,6 +107,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
             check_lab(Flavour::Pmu, needs_lab).unwrap_or_else(failed),
         ),
         ("file-sharing", check_sharing()),
+        ("cpu-model", check_cpu_model(needs_lab)),
     ]
     .map(|(name, finding)| Check { name, finding });
 
@@ -260,6 +261,16 @@ fn check_lab(flavour: Flavour, is_needed: bool) -> anyhow::Result<Finding> {
         true => fine(present),
         false if is_needed => lacking(absent, remedy),
         false => fine(format_args!("{absent}, and needed only by `tallyvm lab`")),
+    })
+}
+
+fn check_cpu_model(needs_lab: bool) -> Finding {
+    fine(if needs_lab {
+        "guests see the lab's"
+    } else if host::hides_cpu_model() {
+        "guests see a generic one; for perf's names of this CPU's events, take --vpmu=cpu=host"
+    } else {
+        "guests see the host's"
     })
 }
 

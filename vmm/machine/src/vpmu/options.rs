@@ -105,7 +105,9 @@ pub enum ParseError {
         "counters={0} is out of range; the intel model has 2 to 8, amd 1 to 6, and paravirt 1 to 16"
     )]
     Counters(String),
-    #[error("cpu= names an Intel CPU, and goes with the intel model only; leave one of them out")]
+    #[error(
+        "that cpu= names an Intel CPU, and goes with the intel model only; leave one of them out"
+    )]
     CpuOfOtherVendor,
     #[error("the amd model has no branch trace store; take model=intel or model=paravirt")]
     NoBts,

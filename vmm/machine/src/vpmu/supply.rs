@@ -109,7 +109,7 @@ impl Supply {
                 log::warn!(
                     "using source=clock, which has cycles only, estimated from run time: {why}"
                 );
-                if is_denied && matches!(why, vpmu_source::Error::Paranoid(_)) {
+                if is_denied && !matches!(why, vpmu_source::Error::CountsOutsideGuests) {
                     log::warn!(
                         "the host's module would do instead; `tallyvm doctor` says how to get access to it"
                     );

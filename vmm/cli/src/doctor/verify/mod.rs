@@ -18,7 +18,7 @@ use crate::{process, vms};
 use guest::Guest;
 use loops::{INSTRUCTIONS_PER_TURN, split_instructions};
 pub(super) use probes::serve;
-use probes::{EXITS, Generic, Probe, TRACED_BRANCHES, TURNS};
+use probes::{Generic, Probe, TRACED_BRANCHES, TURNS};
 use report::{Expected, Report};
 
 const INSTRUCTIONS: i64 = (INSTRUCTIONS_PER_TURN * TURNS) as i64;
@@ -117,7 +117,7 @@ fn check_counting(report: &mut Report, guest: &mut Guest, has_counters: bool) {
         (
             "guest-only",
             Probe::CountExits,
-            Expected::at_most(EXITS as i64 * MOST_PER_EXIT),
+            Expected::at_most(MOST_PER_EXIT),
         ),
     ] {
         match has_counters {

@@ -16,7 +16,7 @@ pub(super) const TURNS: u64 = 1_000_000;
 /// The branches that the traced loop takes.
 pub(super) const TRACED_BRANCHES: u64 = 1000;
 /// The VM exits of [`Probe::CountExits`].
-pub(super) const EXITS: u64 = 20;
+const EXITS: u64 = 20;
 /// The guest's name for this process, whatever its file is called.
 pub(super) const COMM: &str = "tallyvm-verify";
 
@@ -41,7 +41,7 @@ pub(super) enum Probe {
     Count(Generic),
     /// The cycles of ten times as many, in both rings.
     CountCycles,
-    /// What [`EXITS`] CPUIDs add to the instructions of both rings.
+    /// What a CPUID adds to the instructions of both rings.
     CountExits,
     /// Samples [`split`] for about so many periods: the rounds, the event's count, all samples,
     /// and those in the heavy loop.
@@ -170,7 +170,7 @@ fn cost_of_exits() -> anyhow::Result<i64> {
     let event = open(in_both_rings(Generic::Instructions))?;
     let exit = |times| (0..times).for_each(|_| _ = black_box(__cpuid(0)));
     let least = |exits| anyhow::Ok(costs(RUNS, &|| read(&event), exit, exits)?[0]);
-    Ok(least(EXITS)? - least(0)?)
+    Ok((least(EXITS)? - least(0)?) / EXITS as i64)
 }
 
 fn compare_rdpmc(tries: u64) -> anyhow::Result<i64> {

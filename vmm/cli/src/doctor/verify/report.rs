@@ -6,6 +6,7 @@ use std::fs;
 
 use serde::Serialize;
 use tallyvm_images::lab::Flavour;
+use tallyvm_images::{Cache, Kernel};
 use tallyvm_machine::{VpmuStatus, host};
 
 use crate::table::table;
@@ -81,6 +82,7 @@ struct Host {
     /// CPUID.1:EAX.
     signature: String,
     kernel: String,
+    guest_kernel: Option<String>,
     /// Whether the guests ran in a lab.
     emulated: bool,
     /// Whether the CPU says that it is a virtual one.
@@ -100,6 +102,8 @@ impl Host {
             vendor: host::vendor(),
             signature: format!("{:#x}", __cpuid(1).eax),
             kernel: read("/proc/sys/kernel/osrelease").trim().into(),
+            guest_kernel: (Cache::open().ok())
+                .and_then(|cache| Some(Kernel::find_default(&cache).ok()?.release().into())),
             emulated: Flavour::current().is_some() || vms::labs_are_the_hosts(),
             virtual_machine: __cpuid(1).ecx & HYPERVISOR != 0,
             nmi_watchdog: read("/proc/sys/kernel/nmi_watchdog").trim() == "1",
@@ -208,15 +212,18 @@ impl Report {
         let facts = [
             (host.nmi_watchdog, ", with the NMI watchdog"),
             (host.virtual_machine, ", in a virtual machine"),
-            (host.emulated, "; the guests ran on an emulated CPU"),
         ];
         let facts = String::from_iter(facts.map(|(holds, fact)| if holds { fact } else { "" }));
         writeln!(text, "kernel   {kernel}{facts}")?;
+        if host.emulated {
+            text += "lab      the guests ran on an emulated host, so this says nothing of real counters\n";
+        }
+        let linux = inert(host.guest_kernel.as_deref().unwrap_or("unknown"));
         for guest in &self.guests {
             let (model, source, counters) = (&guest.model, &guest.source, guest.counters);
             write!(
                 text,
-                "guest    model={model},source={source},counters={counters}"
+                "guest    Linux {linux}, model={model},source={source},counters={counters}"
             )?;
             if let Some(reserved) = guest.reserved {
                 write!(text, "; {reserved} reserved by the host's module")?;
@@ -288,6 +295,7 @@ mod tests {
             vendor: "AuthenticAMD".into(),
             signature: "0x800f12".into(),
             kernel: "6.12.0".into(),
+            guest_kernel: Some("6.12.0".into()),
             emulated: false,
             virtual_machine: false,
             nmi_watchdog: true,
@@ -317,7 +325,7 @@ mod tests {
         let text = example().text().unwrap();
         assert!(text.ends_with("1 passed, 1 skipped, 2 failed: samples, profiler-samples\n"));
         assert!(
-            text.contains("196 to 204") && !text.contains("ann"),
+            text.contains("196 to 204") && !text.contains("/home"),
             "{text}"
         );
     }
