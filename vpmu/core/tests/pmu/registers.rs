@@ -1,6 +1,6 @@
 //! Each model's registers, against the manuals.
 
-use vpmu_core::{Cpuid, Fault, Identity, Rings, Vendor};
+use vpmu_core::{Cpuid, Fault, Identity, Layout, LossKind, Rings, Vendor, Vpmu};
 
 use crate::rig::*;
 
@@ -47,7 +47,7 @@ fn intel_fixed_counters_count_their_own_events() {
 #[test]
 fn intel_reserved_bits_fault_and_change_nothing() {
     let valid_bits = [
-        (0x186, 0xffdf_ffff),
+        (0x186, 0x3_ffdf_ffff),
         (0x1d9, 0x5803),
         (0x309, RANGE - 1),
         (0x38d, 0xbb),
@@ -65,6 +65,29 @@ fn intel_reserved_bits_fault_and_change_nothing() {
             assert_eq!(faulted, valid & bit == 0, "bit {bit:#x} of MSR {msr:#x}");
             assert!(!faulted || rig.vpmu.read_msr(msr) == before);
         }
+    }
+}
+
+#[test]
+fn a_refused_write_is_a_loss_if_it_would_have_started_something() {
+    const ENABLE: u64 = 1 << 22;
+    for (vendor, msr, value, is_loss) in [
+        // As Linux does on Alder Lake, for top-down metrics.
+        (Vendor::Intel, 0x38f, 1 << 48 | 1, true),
+        (Vendor::Intel, 0x38d, 0x3000, true),
+        (Vendor::Intel, 0x1d9, 0xc0, true),
+        (Vendor::Intel, 0x186, 1 << 21 | ENABLE, true),
+        (Vendor::Intel, 0x186, 1 << 21, false),
+        (Vendor::Intel, 0x4c1, RANGE, false),
+        (Vendor::Amd, 0xc001_020a, ENABLE, true),
+        (Vendor::Amd, 0xc001_020b, ENABLE, false),
+    ] {
+        let mut rig = Rig::new(vendor, 6);
+        let source = FakeSource(rig.host.clone());
+        rig.vpmu = Vpmu::new(Layout::new(vendor, 2, |_| true), Box::new(source));
+        assert_eq!(rig.vpmu.write_msr(msr, value), Err(Fault));
+        let expected = Vec::from_iter(is_loss.then_some(LossKind::Refused));
+        assert_eq!(rig.losses(), expected, "{value:#x} to MSR {msr:#x}");
     }
 }
 
