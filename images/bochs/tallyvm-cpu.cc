@@ -60,7 +60,6 @@ void lab_cpuid(BX_CPU_C *cpu, Bit32u leaf, Bit32u subleaf, cpuid_function_t *ans
   const Bit32u THERMAL = 1 << 22 | 1 << 29, STEADY_APIC_TIMER = 1 << 2;
   // MD_CLEAR, IBRS and IBPB, STIBP, L1D_FLUSH, ARCH_CAPABILITIES and SSBD, as recent microcode has.
   const Bit32u MITIGATIONS = 1 << 10 | 0xf << 26 | 1u << 31, HYBRID = 1 << 15;
-  const Bit32u XFD = 1 << 4, TILE_DATA = 18, HAS_XFD = 1 << 2;
   const Bit32u PERFORMANCE_CORE = 0x40000003, EFFICIENCY_CORE = 0x20000003;
   static const Bit32u signature = lab_setting("LAB_SIGNATURE"), rate = lab_setting("LAB_TICK_RATE");
   const LabModel &model = lab_model();
@@ -83,11 +82,6 @@ void lab_cpuid(BX_CPU_C *cpu, Bit32u leaf, Bit32u subleaf, cpuid_function_t *ans
   case 0xb:
     // Bochs lists a level for the package, which this leaf does not have.
     if (subleaf >= 2) *answer = {0, 0, subleaf, answer->edx};
-    break;
-  case 0xd:
-    // Linux cannot boot with AMX but no XFD. Bochs ignores the register, so nothing is disabled.
-    if (subleaf == 1 && cpu->is_cpu_extension_supported(BX_ISA_AMX)) answer->eax |= XFD;
-    if (subleaf == TILE_DATA && answer->eax) answer->ecx |= HAS_XFD;
     break;
   case 0x15:
     *answer = {1, 1, rate, 0};

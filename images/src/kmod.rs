@@ -120,6 +120,7 @@ impl Kmod {
         make.arg(format!("M={}", work.display()));
         // Type information would take pahole, and debug information is nine tenths of the file.
         make.args(["CONFIG_DEBUG_INFO_BTF_MODULES=", "KCFLAGS=-g0"]);
+        make.arg("PAHOLE_VERSION=$(CONFIG_PAHOLE_VERSION)");
         tool::run(make.args(arguments).arg("modules"))
             .map_err(|error| Error::Compile(self.whose, kernel.release().into(), error))
     }

@@ -87,7 +87,6 @@ pub(crate) const TEST_HOSTS: &[Job] = &[
     Job::new("tiger-skid", "intel=tiger-lake+skid+watchdog", 3, UNDER_STRAIN),
     Job::new("intel-paravirt", "intel=tiger-lake", 6, &["pmu_host paravirt::6.12::"]),
     Job::new("intel-plain", "intel+plain", 3, &["any_host doctor"]),
-    // Its KVM offers half of AMX.
     Job::new("sapphire-6.1", "intel=sapphire-rapids+6.1", 1, &["any_host 6.1::"]),
     Job::new("sapphire-rapids", "intel=sapphire-rapids", 3, VERIFIED),
     Job::new("arrow-lake", "intel=arrow-lake", 3, VERIFIED),

@@ -15,7 +15,9 @@ fn main() -> ExitCode {
                 let name = format!("{name}::{version}::builds_clean");
                 vec![Test::new(&name, Needs::Nothing, move || {
                     let (cache, work) = (Cache::open().unwrap(), tempfile::tempdir().unwrap());
-                    let said = module.compile(&cache, kernel, work.path(), &["W=1", "C=1"]);
+                    // Linux 7 refuses a sparse as old as Debian 12's.
+                    let sparse = if version == "7" { "C=0" } else { "C=1" };
+                    let said = module.compile(&cache, kernel, work.path(), &["W=1", sparse]);
                     assert_eq!(said.unwrap(), "");
                 })]
             }));

@@ -141,3 +141,31 @@ fn set_topology(cpuid: &mut Cpuid, id: u32, count: u32) {
             edx: id,
         }));
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As Linux 6.1's KVM describes Sapphire Rapids: XTILECFG, but not XTILEDATA.
+    #[test]
+    fn no_half_of_amx_is_left() {
+        let leaf = |function, index, eax, edx| Leaf {
+            function,
+            index: Some(index),
+            eax,
+            edx,
+            ..Leaf::default()
+        };
+        let mut cpuid = Cpuid(vec![
+            leaf(7, 0, 1, 0x03c1_4000),
+            leaf(0xd, 0, 0x2_02e7, 0),
+            leaf(0xd, 17, 64, 0),
+            leaf(0x1d, 0, 1, 0),
+        ]);
+        hide_unusable(&mut cpuid);
+        assert_eq!(
+            cpuid.0,
+            [leaf(7, 0, 1, 0x0081_4000), leaf(0xd, 0, 0x2e7, 0)]
+        );
+    }
+}

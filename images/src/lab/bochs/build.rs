@@ -39,8 +39,9 @@ const NEEDS: [(&str, &str); 4] = [
     ("xz", "xz-utils"),
 ];
 
+/// There is no AMX, since Linux cannot boot with that but no XFD, which Bochs lacks.
 const CONFIGURE: &str = "--with-nogui --enable-x86-64 --enable-cpu-level=6 --enable-vmx=2 \
-    --enable-avx --enable-evex --enable-amx --enable-cet --enable-protection-keys \
+    --enable-avx --enable-evex --enable-cet --enable-protection-keys \
     --enable-x86-debugger --enable-smp --enable-long-phy-address --enable-all-optimizations \
     --disable-pci --disable-plugins --disable-docbook --disable-readline --disable-debugger \
     --disable-usb --disable-large-ramfile --disable-cdrom --disable-show-ips \

@@ -75,7 +75,7 @@ pub enum IntelModel {
     Skylake,
     /// Version 5, with 8 general and 4 fixed counters.
     TigerLake,
-    /// The same, with AMX and 5-level paging.
+    /// The same, with 5-level paging.
     SapphireRapids,
     /// A hybrid: even CPUs are performance cores, and odd ones efficiency cores.
     ArrowLake,
