@@ -9,16 +9,16 @@ use crate::job::{Job, OUTSIDE};
 /// Every check at least once. Of the matrix of models, kernels and KASLR, each pair of values.
 #[rustfmt::skip]
 pub(crate) const TEST: &[Job] = &[
-    Job::new("plain", "plain", 5, &[
+    Job::new("plain", "plain", 6, &[
         "following --skip intel::6.12:: --skip paravirt::6.1:: --skip ::7::",
         "plain_host --skip paravirt::6.12:: --skip profiler:: --skip ::7::",
         "plain_host profiler::6.1::",
     ]),
-    Job::new("profiler", "pmu", 5, &[
+    Job::new("profiler", "pmu", 6, &[
         "pmu_host bare_metal:: user:: ending:: no_vpmu:: losses:: profiler:: --skip reserved",
     ]),
     Job::new("models", "pmu", 4, &["pmu_host amd::6.1::nokaslr:: sapphire-rapids:: following::"]),
-    Job::new("paravirt", "pmu", 4, &[
+    Job::new("paravirt", "pmu", 6, &[
         "pmu_host paravirt::declines paravirt::6.12::kaslr:: paravirt::6.1::nokaslr:: --skip reserved",
         "quotas --skip limits::paravirt",
     ]),

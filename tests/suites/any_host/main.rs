@@ -53,9 +53,12 @@ fn main() -> ExitCode {
 }
 
 fn doctor_verifies() {
-    let (status, text) = host::try_sh("tallyvm doctor --verify --json 2>/dev/null");
-    let report: Value = serde_json::from_str(&text).expect(&text);
-    assert!(status == 0 && report["ok"] == true, "{text}");
+    let output = host::shell("tallyvm doctor --verify --json")
+        .output()
+        .unwrap();
+    let text = String::from_utf8_lossy(&[&output.stderr[..], &output.stdout].concat()).into_owned();
+    let report: Value = serde_json::from_slice(&output.stdout).expect(&text);
+    assert!(output.status.success() && report["ok"] == true, "{text}");
     let checks = report["checks"].as_array().unwrap().iter();
     let passed = checks.filter(|check| check["result"] == "passed");
     let passed = Vec::from_iter(passed.map(|check| check["name"].as_str().unwrap()));
