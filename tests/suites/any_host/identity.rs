@@ -41,8 +41,8 @@ pub(crate) fn the_hosts_number_never_miscounts() {
     const MODEL: &str = "grep -m2 -E '^(cpu family|model)\\s*:' /proc/cpuinfo";
     let mut guest = Guest::boot("--cpus 1 --vpmu=cpu=host");
     assert_eq!(guest.sh(MODEL), host::sh(MODEL).trim());
-    let (_, text) = guest.try_sh("perf stat -x, -e instructions:u loop");
+    let (status, text) = guest.try_sh("perf stat -x, -e instructions:u loop");
     println!("{text}\n{}", guest.stderr());
-    let is_missing = guest.lost("refused") || text.contains("<not supported>");
+    let is_missing = guest.lost("refused") || status != 0 && text.starts_with("Error:");
     assert!(text.starts_with("2000004,") || is_missing);
 }
