@@ -3,9 +3,9 @@
 use kvm_ioctls::VcpuFd;
 
 use crate::error::Result;
-use crate::vcpu::try_get_msr;
+use crate::vcpu::get_msr;
+use crate::vcpu::state::MSR_ARCH_CAPABILITIES;
 
-const MSR_ARCH_CAPABILITIES: u32 = 0x10a;
 const RDCL_NO: u64 = 1;
 
 pub(crate) const NO_BTS: &str = "the guest will have no intel_bts: Linux leaves it out under \
@@ -14,7 +14,7 @@ pub(crate) const NO_BTS: &str = "the guest will have no intel_bts: Linux leaves 
 
 /// For a guest that takes its CPU for Intel's.
 pub(crate) fn is_expected(cmdline: &str, vcpu: &VcpuFd) -> Result<bool> {
-    let capabilities = try_get_msr(vcpu, MSR_ARCH_CAPABILITIES)?.unwrap_or(0);
+    let capabilities = get_msr(vcpu, MSR_ARCH_CAPABILITIES)?;
     Ok(is_chosen(cmdline, capabilities & RDCL_NO == 0))
 }
 

@@ -67,7 +67,7 @@ pub(crate) fn get_msr(vcpu: &VcpuFd, index: u32) -> Result<u64> {
     try_get_msr(vcpu, index).map(Option::unwrap_or_default)
 }
 
-pub(crate) fn try_get_msr(vcpu: &VcpuFd, index: u32) -> Result<Option<u64>> {
+fn try_get_msr(vcpu: &VcpuFd, index: u32) -> Result<Option<u64>> {
     let mut msrs = one_msr(index, 0)?;
     let count = vcpu.get_msrs(&mut msrs).to("read an MSR")?;
     Ok((count == 1).then(|| msrs.as_slice()[0].data))

@@ -14,7 +14,7 @@ use crate::snapshot;
 
 const MSR_TSC: u32 = 0x10;
 /// Mostly the flaws that the CPU is free of. KVM would take any value.
-const MSR_ARCH_CAPABILITIES: u32 = 0x10a;
+pub(crate) const MSR_ARCH_CAPABILITIES: u32 = 0x10a;
 const PEBS_MSRS: std::ops::RangeInclusive<u32> = 0x3f1..=0x3f2;
 /// KVM lists these, though no guest of ours is told of them.
 const HYPER_V_MSRS: std::ops::Range<u32> = 0x4000_0000..0x4001_0000;
