@@ -135,6 +135,9 @@ impl Vpmu {
             self.poll();
             self.mux.tick(now);
         }
+        if self.mux.needs_reading(self.bank.distances()) {
+            self.bank.advance(&mut self.mux);
+        }
         if std::mem::take(&mut self.restarted) {
             self.pacer.serviced(now);
         }

@@ -37,6 +37,8 @@ pub(crate) struct Multiplexer {
     full_at: Option<usize>,
     next_turn: Option<Instant>,
     next_sweep: Option<Instant>,
+    /// Whether the guest may have run since the active streams were read.
+    is_stale: bool,
     pub(crate) losses: Losses,
     pub(crate) gate: Gate,
 }
@@ -51,6 +53,7 @@ impl Multiplexer {
             full_at: None,
             next_turn: None,
             next_sweep: None,
+            is_stale: false,
             losses: Losses::default(),
             gate: Gate::default(),
         }
@@ -137,6 +140,7 @@ impl Multiplexer {
 
     /// Brings the totals of the active streams up to date.
     pub(crate) fn read_active(&mut self) {
+        self.is_stale = false;
         let elapsed = self.contended_since.as_mut().map(|since| {
             let now = self.source.run_time();
             now.saturating_sub(std::mem::replace(since, now))
@@ -175,6 +179,7 @@ impl Multiplexer {
 
     /// Makes exactly the wanted events active. Call [`Self::read_active`] first.
     pub(crate) fn activate(&mut self) {
+        self.is_stale = false;
         let mut lacks_a_meter = false;
         for stream in &mut self.streams {
             let is_wanted = std::mem::take(&mut stream.wanted);
@@ -297,7 +302,20 @@ impl Multiplexer {
         supply
     }
 
+    /// Whether [`Self::set_alarms`] would move an alarm without knowing its meter's count.
+    ///
+    /// An alarm is due at a count, but a meter takes a distance from now. Measured from an old
+    /// reading, that would postpone it by all the events since.
+    #[inline]
+    pub(crate) fn needs_reading(
+        &self,
+        mut distances: impl Iterator<Item = (StreamId, u64)>,
+    ) -> bool {
+        self.is_stale && distances.any(|(id, distance)| self.streams[id.0].is_late_for(distance))
+    }
+
     /// Sets each meter's alarm, given how far each counter of its event is from interrupting.
+    /// It is the last call before the guest runs.
     ///
     /// An alarm that is too early stays: it costs one needless exit at most, where
     /// moving it would cost a system call at every context switch in the guest.
@@ -320,6 +338,7 @@ impl Multiplexer {
                 meter.set_alarm(distance);
             }
         }
+        self.is_stale = true;
     }
 
     /// When [`Self::tick`] next has work to do.

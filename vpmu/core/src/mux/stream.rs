@@ -81,6 +81,13 @@ impl Stream {
         self.active && matches!(self.supply, Supply::Waiting)
     }
 
+    /// Whether its alarm comes after an interrupt that is due in so many events.
+    #[inline]
+    pub(super) fn is_late_for(&self, distance: u64) -> bool {
+        matches!(self.supply, Supply::Metered { count, alarm, .. }
+            if count.saturating_add(distance) < alarm)
+    }
+
     /// Whether it is active, and turns out to have lost its meter since the last reading.
     pub(super) fn is_unseated(&mut self) -> bool {
         self.read(&mut Losses::default()).is_some() && self.active && !self.is_metered()

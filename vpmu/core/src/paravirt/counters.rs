@@ -1,12 +1,17 @@
 //! The paravirtual counters. Each holds only what was measured, and for how long nothing was.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::MAX_COUNTERS;
 use super::abi::Reading;
 use crate::event::{Event, Rings};
 use crate::follow::Retired;
 use crate::mux::{Multiplexer, StreamId};
+
+/// No handler takes this long. A guest that has not resumed by then misses all further time.
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// A running vCPU's counters are read more often, so a longer gap is a stall of the host's.
+const LONGEST_GAP: Duration = Duration::from_millis(125);
 
 #[derive(Clone, Copy)]
 pub(super) struct Program {
@@ -32,6 +37,7 @@ pub(super) struct Counters {
     advanced_at: Option<Instant>,
     /// From an interrupt until the guest has handled it, so that a handler cannot cause the next.
     pub(super) are_paused: bool,
+    paused_for: Duration,
 }
 
 impl Counters {
@@ -45,7 +51,12 @@ impl Counters {
             metered: 0,
             advanced_at: None,
             are_paused: false,
+            paused_for: Duration::ZERO,
         }
+    }
+
+    pub(super) fn resume(&mut self) {
+        (self.are_paused, self.paused_for) = (false, Duration::ZERO);
     }
 
     /// A bit for each counter that there is.
@@ -113,7 +124,8 @@ impl Counters {
     pub(super) fn advance(&mut self, mux: &mut Multiplexer, now: Instant) {
         mux.read_active();
         let since = self.advanced_at.replace(now).unwrap_or(now);
-        let elapsed = now.saturating_duration_since(since).as_nanos() as u64;
+        let gap = now.saturating_duration_since(since);
+        let elapsed = gap.as_nanos() as u64;
         let (mut growths, mut failing) = ([0; MAX_COUNTERS as usize], 0);
         for (index, program) in self.running() {
             match program.stream.and_then(|stream| mux.measured(stream)) {
@@ -121,12 +133,18 @@ impl Counters {
                 None => failing |= 1 << index,
             }
         }
-        let measured = if failing | self.unmetered == 0 {
+        let mut measured = if failing | self.unmetered == 0 {
             self.metered
         } else {
             self.review(mux);
             self.without(failing)
         };
+        if self.are_paused {
+            self.paused_for += gap.min(LONGEST_GAP);
+            if self.paused_for > LONGEST_PAUSE {
+                measured = 0;
+            }
+        }
         for (index, reading) in self.readings[..self.len].iter_mut().enumerate() {
             if measured >> index & 1 != 0 {
                 let growth = if self.are_paused { 0 } else { growths[index] };

@@ -132,7 +132,7 @@ impl<R: GuestRam> Paravirt<R> {
             self.reprogram();
         }
         if resumes {
-            self.counters.are_paused = false;
+            self.counters.resume();
             self.pacer.serviced(now);
         }
         self.page = page;
@@ -166,6 +166,9 @@ impl<R: GuestRam> Paravirt<R> {
             self.poll(now);
             self.mux.tick(now);
             self.counters.review(&self.mux);
+        }
+        if self.mux.needs_reading(self.counters.distances()) {
+            self.counters.advance(&mut self.mux, now);
         }
         let is_full = self.trace.as_ref().is_some_and(|trace| trace.is_full);
         let verdict = match is_full && !self.counters.are_paused {

@@ -10,6 +10,7 @@ use proptest::test_runner::RngSeed;
 use vpmu_core::paravirt::{GuestRam, Paravirt};
 use vpmu_core::{Branch, Fault, Followed, Health, LinearMemory, Rings, Vendor};
 
+use crate::alarms::{Exit, Sampler, Script};
 use crate::rig::{Apic, COUNTERS, FakeSource, Host, STEP};
 
 const PAGE: u64 = 4096;
@@ -177,6 +178,75 @@ impl Guest {
             }
         }
     }
+}
+
+impl Sampler for Guest {
+    fn arm(&mut self, period: u64) {
+        self.ring(&[start(0, INSTRUCTIONS, period, 0)], RESUME)
+            .unwrap();
+    }
+
+    fn step(&mut self) {
+        self.run(1);
+    }
+
+    fn exit(&mut self, why: Exit) {
+        match why {
+            Exit::Plain => self.enter(),
+            Exit::Credit(instructions) => {
+                (0..instructions).for_each(|_| self.pmu.retire(Rings::USER));
+                self.enter();
+            }
+            Exit::Read => self.order(&[]),
+            Exit::Other(Some(true)) => self.order(&[start(1, INSTRUCTIONS, 0, 0)]),
+            Exit::Other(Some(false)) => self.order(&[start(1, raw(9), 0, 0)]),
+            Exit::Other(None) => self.order(&[stop(2)]),
+            Exit::Theft => self.host.borrow().afflict(Health::Stolen),
+        }
+    }
+
+    fn interrupts(&self) -> u32 {
+        self.nmi.interrupts
+    }
+
+    fn has_lost(&mut self) -> bool {
+        self.pmu.poll(self.now);
+        self.pmu.take_losses().count() > 0
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn every_overflow_interrupts_on_time(script in Script::any()) {
+        script.assert_on_time(&mut Guest::new(2));
+    }
+}
+
+/// As after a crash, when the next kernel does not know of the interrupt.
+#[test]
+fn a_pause_without_end_is_missed_time() {
+    let mut guest = Guest::new(1);
+    guest.order(&[start(0, INSTRUCTIONS, 5000, 0)]);
+    guest.run(600_000);
+    guest.order(&[start(0, INSTRUCTIONS, 0, 0)]);
+    guest.run(10);
+    guest.ring(&[], RESUME).unwrap();
+    assert_eq!(guest.reading(0), [0, 0, 10]);
+    guest.run(7);
+    guest.order(&[]);
+    assert_eq!(guest.reading(0), [7000, 7, 10]);
+}
+
+#[test]
+fn a_stall_of_the_hosts_in_a_handler_is_not() {
+    let mut guest = Guest::new(1);
+    guest.order(&[start(0, INSTRUCTIONS, 5000, 0)]);
+    guest.run(5);
+    guest.now += 5_000_000 * STEP;
+    guest.ring(&[], RESUME).unwrap();
+    assert_eq!(guest.reading(0)[2], 0);
 }
 
 #[test]
