@@ -61,6 +61,14 @@ impl Amd {
         }
     }
 
+    /// Whether clearing these status bits ends a driver's reset of the PMU.
+    ///
+    /// Linux's leaves the global control at zero until perf is first used. A tool such as likwid
+    /// knows from the CPU's family that there is no such register, and would never count.
+    fn is_reset(&self, cleared: u64) -> bool {
+        cleared == self.counter_bits && !self.selects.iter().any(|select| select.is_enabled())
+    }
+
     fn decode(&self, msr: u32) -> Result<Register, Fault> {
         let legacy = |base| index_from(base, self.layout.general.min(LEGACY_COUNTERS), msr);
         Ok(match msr {
@@ -108,7 +116,12 @@ impl Model for Amd {
             Register::Counter(index) => bank.set_value(CounterId::General(index), value),
             Register::GlobalControl => bank.enable(counters),
             Register::GlobalStatus => {}
-            Register::StatusClear => bank.clear_status(counters),
+            Register::StatusClear => {
+                bank.clear_status(counters);
+                if self.is_reset(counters) {
+                    bank.enable(self.counter_bits);
+                }
+            }
             Register::StatusSet => bank.set_status(counters),
         }
         Ok(())

@@ -163,3 +163,20 @@ fn only_a_change_of_vendor_costs_the_hypercalls() {
     cpuid.impersonate(Identity::Generic(Vendor::Amd));
     assert_eq!(cpuid.leaf(0x4000_0001).eax, 0);
 }
+
+#[test]
+fn amd_counts_after_linuxs_reset_for_a_tool_that_knows_no_global_control() {
+    let all = (1 << COUNTERS) - 1;
+    let mut rig = Rig::new(Vendor::Amd, 6);
+    rig.enable(0);
+    rig.acknowledge(1 << 58 | all);
+    rig.select(0, INSTRUCTIONS);
+    rig.run(3);
+    assert_eq!(rig.count(0), 3000);
+
+    // A handler that finds all counters overflowed keeps them stopped.
+    rig.enable(0);
+    rig.acknowledge(all);
+    rig.run(3);
+    assert_eq!(rig.count(0), 3000);
+}
