@@ -6,11 +6,13 @@
  * wants the count; so the first one also stops the counters that are likely to follow, and the
  * end of the batch restarts any that did not.
  *
- * Each doorbell names its page, so there is nothing to set up when a CPU comes online.
+ * Each doorbell names its page, so there is nothing to set up when a CPU comes online. Its first
+ * batch stops and resumes whatever an earlier kernel has left behind, as one that crashed does.
  */
 
 #include <linux/gfp.h>
 #include <linux/percpu.h>
+#include <linux/reboot.h>
 #include <linux/version.h>
 #include <asm/msr.h>
 #include <asm/nmi.h>
@@ -43,6 +45,7 @@
  * @length: bytes of commands in the page
  * @depth: nesting of batches
  * @resume: VPMU_PV_RESUME while the VMM has the counters paused for its interrupt
+ * @is_shut_down: whether another kernel may get @page, so that nothing may start
  */
 struct vpmu_cpu {
 	struct vpmu_pv_page *page;
@@ -57,6 +60,7 @@ struct vpmu_cpu {
 	unsigned int length;
 	unsigned int depth;
 	unsigned int resume;
+	bool is_shut_down;
 };
 
 static_assert(sizeof(struct vpmu_pv_page) == PAGE_SIZE);
@@ -161,7 +165,8 @@ static void collect(struct vpmu_cpu *cpu)
 /* Makes the VMM run exactly the counters that are wanted. */
 static void commit(struct vpmu_cpu *cpu, unsigned int flags)
 {
-	unsigned long starting = cpu->wanted & ~cpu->running;
+	unsigned long running = cpu->is_shut_down ? 0 : cpu->wanted;
+	unsigned long starting = running & ~cpu->running;
 	unsigned int slot;
 
 	if (cpu->stale & ~starting)
@@ -170,7 +175,7 @@ static void commit(struct vpmu_cpu *cpu, unsigned int flags)
 		add_start(cpu, slot);
 	if (starting & TRACE)
 		add_trace(cpu);
-	cpu->running = cpu->wanted;
+	cpu->running = running;
 	cpu->stale = 0;
 	if (cpu->length || flags)
 		ring(cpu, flags);
@@ -331,6 +336,32 @@ static int handle_nmi(unsigned int type, struct pt_regs *regs)
 	return NMI_HANDLED;
 }
 
+static void run_empty_batch(void *unused)
+{
+	vpmu_batch_begin();
+	vpmu_batch_end();
+}
+
+static void shut_down(void *unused)
+{
+	struct vpmu_cpu *cpu = this_cpu_ptr(&vpmu_cpu);
+
+	vpmu_batch_begin();
+	vpmu_counters_update();
+	cpu->stale |= cpu->running;
+	cpu->is_shut_down = true;
+	vpmu_batch_end();
+}
+
+/* After a kexec, the VMM's next interrupt would write into the new kernel's memory. */
+static int handle_reboot(struct notifier_block *block, unsigned long action, void *data)
+{
+	on_each_cpu(shut_down, NULL, true);
+	return NOTIFY_DONE;
+}
+
+static struct notifier_block reboot_notifier = { .notifier_call = handle_reboot };
+
 static void free_pages_of_cpus(void)
 {
 	unsigned int cpu;
@@ -355,21 +386,30 @@ int __init vpmu_cpus_init(void)
 	vpmu_nr_counters = min_t(u32, cpuid_ebx(base + 1), VPMU_PV_COUNTERS);
 
 	for_each_possible_cpu(cpu) {
-		per_cpu(vpmu_cpu, cpu).page = (void *)get_zeroed_page(GFP_KERNEL);
-		if (!per_cpu(vpmu_cpu, cpu).page) {
+		struct vpmu_cpu *own = per_cpu_ptr(&vpmu_cpu, cpu);
+
+		own->page = (void *)get_zeroed_page(GFP_KERNEL);
+		if (!own->page) {
 			free_pages_of_cpus();
 			return -ENOMEM;
 		}
+		own->stale = (BIT(vpmu_nr_counters) - 1) | (vpmu_can_trace ? TRACE : 0);
+		own->resume = VPMU_PV_RESUME;
 	}
 	err = register_nmi_handler(NMI_LOCAL, handle_nmi, 0, KBUILD_MODNAME);
-	if (err)
+	if (err) {
 		free_pages_of_cpus();
-	return err;
+		return err;
+	}
+	register_reboot_notifier(&reboot_notifier);
+	on_each_cpu(run_empty_batch, NULL, true);
+	return 0;
 }
 
 /* No counter is running, so the VMM will not write to the pages again. */
 void vpmu_cpus_exit(void)
 {
+	unregister_reboot_notifier(&reboot_notifier);
 	unregister_nmi_handler(NMI_LOCAL, KBUILD_MODNAME);
 	free_pages_of_cpus();
 }

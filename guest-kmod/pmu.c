@@ -245,6 +245,7 @@ static void guess_period(struct perf_event *event)
 
 static void destroy_event(struct perf_event *event)
 {
+	vpmu_hold_for_siblings(event);
 	kfree(event->pmu_private);
 }
 
@@ -319,5 +320,6 @@ int __init vpmu_pmu_init(void)
 
 void vpmu_pmu_exit(void)
 {
+	vpmu_siblings_exit();
 	vpmu_lingering_unregister(vpmu_pmu);
 }

@@ -137,6 +137,11 @@ __poll_t vpmu_mailbox_poll(struct vpmu_mailbox *mailbox, struct file *file, poll
 int vpmu_sessions_init(void);
 void vpmu_sessions_exit(void);
 
+/* siblings.c */
+
+void vpmu_hold_for_siblings(struct perf_event *event);
+void vpmu_siblings_exit(void);
+
 /* sysfs.c */
 
 extern const struct attribute_group *vpmu_attr_groups[];
