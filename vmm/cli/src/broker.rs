@@ -1,5 +1,6 @@
 //! `tallyvm broker`: rations this host's PMU among tenants.
 
+use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -18,6 +19,10 @@ pub(crate) struct Args {
     /// The tenants and their limits; SIGHUP reads it again
     #[arg(long, value_name = "FILE")]
     policy: PathBuf,
+
+    /// Only check the policy and the store; exit with 1 if a start would refuse either
+    #[arg(long)]
+    check: bool,
 
     /// Where to listen [default: /run/tallyvm-broker/socket for root, else in --state's default]
     #[arg(long, value_name = "PATH")]
@@ -80,10 +85,19 @@ fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let state = args.state.map_or_else(places::broker_state, Ok)?;
+    if args.check {
+        writeln!(
+            io::stdout(),
+            "{}",
+            vpmu_broker::check(&args.policy, &state)?
+        )?;
+        return Ok(ExitCode::SUCCESS);
+    }
     vpmu_broker::run(Config {
         policy: args.policy,
         socket: args.socket.map_or_else(places::own_broker_socket, Ok)?,
-        state: args.state.map_or_else(places::broker_state, Ok)?,
+        state,
         metrics: args.metrics,
         etcd: (!args.etcd.is_empty()).then(|| EtcdConfig {
             urls: args.etcd,

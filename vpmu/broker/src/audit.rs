@@ -107,7 +107,11 @@ impl Audit {
             detail: printable(entry.detail),
         };
         let text = serde_json::to_string(&line).expect("it has only strings and numbers") + "\n";
-        let outcome = self.file.write_all(text.as_bytes());
+        let outcome = self.file.metadata().and_then(|before| {
+            // A full disk may take part of the line, which would spoil the next one too.
+            (self.file.write_all(text.as_bytes()))
+                .inspect_err(|_| _ = self.file.set_len(before.len()))
+        });
         if let (false, Err(error)) = (
             std::mem::replace(&mut self.has_failed, outcome.is_err()),
             outcome,

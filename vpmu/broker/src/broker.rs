@@ -1,7 +1,7 @@
 //! Keeps the book and the store in step.
 
 use std::cell::{Cell, RefCell};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use tokio::sync::Mutex;
@@ -18,6 +18,20 @@ use crate::{Config, Error};
 
 /// For a race with other brokers.
 const TIME_TO_WIN: Duration = Duration::from_secs(4);
+
+/// Checks a policy file. Gives its text, and this host's own limits.
+pub(crate) fn read_file(path: &Path) -> Result<(String, HostLimits), Error> {
+    let text = policy::read(path).map_err(|error| Error::Read(path.into(), error))?;
+    let policy = Source::of(text.clone()).compile();
+    let policy = policy.map_err(|error| Error::Policy(path.display().to_string(), error))?;
+    if policy.tenants.is_empty() {
+        log::warn!(
+            "{} has no tenants: only those that `quota set` adds can have a PMU",
+            path.display()
+        );
+    }
+    Ok((text, policy.host))
+}
 
 pub(crate) struct Broker {
     pub(crate) book: RefCell<Book>,
@@ -50,7 +64,7 @@ impl Broker {
     pub(crate) async fn load(&self) -> Result<(), Error> {
         let (stored, _) = self.store.policy().await?;
         let path = self.file.display();
-        match (self.read_file(), stored) {
+        match (read_file(&self.file), stored) {
             (Err(error), None) => return Err(error),
             (Err(error @ Error::Read(..)), Some(_)) => return Err(error),
             // The stored [host] would be another's.
@@ -65,10 +79,12 @@ impl Broker {
                     );
                 }
             }
-            (Ok(_), stored) => {
-                let changes = self.reload().await?;
+            (Ok(file), stored) => {
+                let changes = self.put_in_force(file).await?;
                 if stored.is_some() && !changes.is_empty() {
-                    self.audit_policy(&format!("{path} is in force: it {changes}"));
+                    let detail = format!("{path} is in force: it {changes}");
+                    log::warn!("{detail}");
+                    self.audit_policy(&detail);
                 }
             }
         }
@@ -89,19 +105,13 @@ impl Broker {
         });
     }
 
-    /// Checks the file, and gives this host's own limits too.
-    fn read_file(&self) -> Result<(String, HostLimits), Error> {
-        let text =
-            policy::read(&self.file).map_err(|error| Error::Read(self.file.clone(), error))?;
-        let policy = Source::of(text.clone()).compile();
-        let policy =
-            policy.map_err(|error| Error::Policy(self.file.display().to_string(), error))?;
-        Ok((text, policy.host))
-    }
-
     /// Says what the file changes.
     pub(crate) async fn reload(&self) -> Result<String, Error> {
-        let ((text, host), mut changes) = (self.read_file()?, String::new());
+        self.put_in_force(read_file(&self.file)?).await
+    }
+
+    async fn put_in_force(&self, (text, host): (String, HostLimits)) -> Result<String, Error> {
+        let mut changes = String::new();
         let replace = |source: &mut Source| source.replace_file(&text).map(|said| changes = said);
         self.change_policy(Some(host), replace).await?;
         Ok(changes)
@@ -254,9 +264,6 @@ impl Broker {
             let unsaved = std::mem::take(&mut ledger.unsaved).into_iter();
             Vec::from_iter(unsaved.map(|tenant| (tenant.clone(), ledger.here[&tenant])))
         };
-        if accounts.is_empty() {
-            return Ok(());
-        }
         self.store.save_usage(&accounts).await.inspect_err(|_| {
             let tenants = accounts.iter().map(|(tenant, _)| tenant.clone());
             self.book.borrow_mut().rules.ledger.unsaved.extend(tenants);

@@ -28,7 +28,7 @@ mod store;
 
 use std::io;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use policy::named_socket;
@@ -73,7 +73,7 @@ pub enum Error {
     Listen(String, io::Error),
     #[error("another broker is using {0}; a host has one")]
     InUse(PathBuf),
-    #[error("the store fails: {0}; check its disk, or move it away to start afresh")]
+    #[error("{0}")]
     Store(String),
     #[error("the store has a record that this tallyvm cannot read ({0}); use a newer one")]
     Record(String),
@@ -83,6 +83,26 @@ pub enum Error {
     Usage(String),
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+/// Checks a policy file, and the store in the folder `state`, as a start would. It changes nothing,
+/// and says what it has found. The store of a running broker is left out.
+pub fn check(file: &Path, state: &Path) -> Result<String, Error> {
+    let (text, _) = broker::read_file(file)?;
+    let (file, folder) = (file.display().to_string(), state.display());
+    let of_the_store = match store::Store::check(state) {
+        Ok(Some(mut stored)) => {
+            let changes = stored.replace_file(&text);
+            match &*changes.map_err(|error| Error::Policy(file.clone(), error))? {
+                "" => format!("So is the store in {folder}, which has the same policy."),
+                changes => format!("So is the store in {folder}. The file {changes}."),
+            }
+        }
+        Ok(None) => format!("{folder} has no stored policy."),
+        Err(Error::InUse(_)) => format!("A broker is using {folder}, so its store is not checked."),
+        Err(error) => return Err(error),
+    };
+    Ok(format!("{file} is valid. {of_the_store}"))
 }
 
 /// Serves until SIGTERM or SIGINT. SIGHUP reads the policy file again.

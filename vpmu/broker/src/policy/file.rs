@@ -129,13 +129,16 @@ impl<'a> Reader<'a> {
     }
 
     fn version(&self, value: &Spanned<DeValue>) -> Result<(), Error> {
-        match value.get_ref().as_integer().map(|version| version.as_str()) {
-            Some("1") => Ok(()),
-            _ => Err(self.error(
-                value.span().start,
-                "this tallyvm reads only version = 1; for a later file, use a newer one".into(),
-            )),
-        }
+        let number = match self.value(value) {
+            Some(Value::Word(word)) => word.trim().parse().ok(),
+            _ => None,
+        };
+        let why = match number {
+            Some(1u64) => return Ok(()),
+            Some(2..) => "this tallyvm reads only version = 1; for a later file, use a newer one",
+            _ => "the version must be a whole number from 1; write version = 1",
+        };
+        Err(self.error(value.span().start, why.into()))
     }
 
     fn error(&self, offset: usize, message: String) -> Error {

@@ -114,6 +114,7 @@ fn a_mistake_has_its_line_and_a_remedy() {
         ("[host]\ncounters = = 2", "line 2: "),
         ("[host]\n[HOST]", "line 2: host is given twice"),
         ("version = 2", "use a newer one"),
+        ("version = 'one'", "write version = 1"),
     ] {
         assert!(
             complaint(file).contains(expected),
@@ -187,6 +188,7 @@ fn the_hosts_configuration_names_a_socket_or_none() {
         Ok(Some("/run/B".into()))
     );
     assert_eq!(named_socket(b"# none yet\nversion = 1"), Ok(None));
+    assert_eq!(named_socket(b"version = \"1\""), Ok(None));
     for bad in ["brokr = '/b'", "broker = 'b'", "broker = /b", "broker = 1"] {
         assert_eq!(
             named_socket(bad.as_bytes()).unwrap_err().line,

@@ -10,6 +10,7 @@ mod etcd;
 mod local;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -69,13 +70,25 @@ pub(crate) struct Store {
 
 impl Store {
     pub(crate) async fn open(config: &Config) -> Result<Self, Error> {
-        let local = Local::open(&config.state.join("store.redb"))?;
+        let local = Local::open(&config.state).await?;
         let host = local.host_name().await?;
         let fleet = match &config.etcd {
             Some(etcd) => Some(Etcd::connect(etcd, host.clone()).await?),
             None => None,
         };
         Ok(Self { local, host, fleet })
+    }
+
+    /// Reads every record of the embedded store in `folder`, and gives its policy.
+    pub(crate) fn check(folder: &Path) -> Result<Option<Source>, Error> {
+        let records = Local::peek(folder)?;
+        for (key, bytes) in records.iter().filter(|(key, _)| key.starts_with("usage/")) {
+            decode::<Account>(key, bytes)?;
+        }
+        records
+            .get(POLICY)
+            .map(|bytes| decode(POLICY, bytes))
+            .transpose()
     }
 
     /// With the revision that [`Self::swap_policy`] wants.
@@ -87,9 +100,12 @@ impl Store {
 
     /// Returns false if another broker has changed it since that revision.
     pub(crate) async fn swap_policy(&self, source: &Source, revision: i64) -> Result<bool, Error> {
+        let record = vec![(POLICY.into(), encode(source))];
         match &self.fleet {
             Some(etcd) => etcd.swap(POLICY, encode(source), revision).await,
-            None => (self.local.put(vec![(POLICY.into(), encode(source))]).await).map(|()| true),
+            // So a broker starts on a disk that takes no writes.
+            None if self.local.scan(POLICY) == record => Ok(true),
+            None => self.local.put(record).await.map(|()| true),
         }
     }
 
@@ -116,6 +132,7 @@ impl Store {
         };
         let records = accounts.iter().map(record).collect();
         match &self.fleet {
+            Some(_) if accounts.is_empty() => Ok(()),
             Some(etcd) => etcd.put(records).await,
             None => self.local.put(records).await,
         }
@@ -124,7 +141,7 @@ impl Store {
     async fn scan(&self, prefix: &str) -> Result<(Vec<(String, Vec<u8>)>, i64), Error> {
         match &self.fleet {
             Some(etcd) => etcd.scan(prefix).await,
-            None => Ok((self.local.scan(prefix)?, 0)),
+            None => Ok((self.local.scan(prefix), 0)),
         }
     }
 }
