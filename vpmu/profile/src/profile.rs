@@ -27,7 +27,7 @@ pub struct Profile {
     /// By source and vCPU.
     pub(crate) switches: BTreeMap<(u32, u16), Switches>,
     notes: IndexSet<String>,
-    /// Why the recording stops before its end.
+    /// Why the recording stops before its end, or before the file's.
     flaw: Option<String>,
 }
 
@@ -85,7 +85,16 @@ impl Profile {
                 result => result?,
             }
         };
-        profile.flaw = (!decoder.has_ended()).then_some(flaw);
+        profile.flaw = match (decoder.has_ended(), decoder.surplus()) {
+            (false, _) => Some(format!(
+                "{flaw}; this report goes up to its last whole record"
+            )),
+            (true, 0) => None,
+            (true, bytes) => Some(format!(
+                "the file goes on after the recording's end, and this report leaves that out \
+                 ({bytes} bytes); keep each recording in a file of its own"
+            )),
+        };
         profile.counts = counts.into_iter().collect();
         Ok(profile)
     }
@@ -138,8 +147,7 @@ impl Profile {
 
     /// What a reader must know, a line each: an early end, lost samples and the recorder's notes.
     pub fn caveats(&self) -> Vec<String> {
-        let flaw = (self.flaw.iter())
-            .map(|flaw| format!("{flaw}; this report goes up to its last whole record"));
+        let flaw = self.flaw.iter().cloned();
         let lost = self.lost.iter().map(|((source, why), count)| {
             let whose = self.catalog.sources[*source as usize]
                 .vm

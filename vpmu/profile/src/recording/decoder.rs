@@ -10,7 +10,8 @@ pub(crate) struct Decoder {
     /// Where `rest` lies in the stream.
     offset: u64,
     defined: Defined,
-    ended: bool,
+    /// Where the End record ends.
+    end: Option<u64>,
 }
 
 impl Decoder {
@@ -36,7 +37,12 @@ impl Decoder {
 
     /// Whether the writer finished the recording.
     pub(crate) fn has_ended(&self) -> bool {
-        self.ended
+        self.end.is_some()
+    }
+
+    /// How many bytes have come after that.
+    pub(crate) fn surplus(&self) -> u64 {
+        self.end.map_or(0, |end| self.offset - end)
     }
 
     /// Returns how many bytes it has used, which is 0 if it needs more.
@@ -44,7 +50,7 @@ impl Decoder {
         if self.offset == 0 {
             return check_header(bytes);
         }
-        if self.ended {
+        if self.has_ended() {
             return Ok(bytes.len());
         }
         let Some((&[k0, k1, s0, s1], body)) = bytes.split_first_chunk() else {
@@ -60,13 +66,14 @@ impl Decoder {
             Some(0) => return Err(Error::Zeroed(self.offset)),
             Some(_) => return Err(Error::Damaged(self.offset)),
         }
+        let used = bytes.len() - body.len() + size + 1;
         match Record::decode(kind, &body[..size]) {
             Ok(None) => {}
-            Ok(Some(Record::End)) => self.ended = true,
+            Ok(Some(Record::End)) => self.end = Some(self.offset + used as u64),
             Ok(Some(record)) if self.defined.admit(&record) => each(record),
             _ => return Err(Error::Damaged(self.offset)),
         }
-        Ok(bytes.len() - body.len() + size + 1)
+        Ok(used)
     }
 }
 

@@ -75,6 +75,17 @@ fn unknown_records_and_fields_are_skipped() {
 }
 
 #[test]
+fn what_follows_the_end_is_told_of() {
+    let twice = example().repeat(2);
+    assert_eq!(folded(&twice), EXAMPLE);
+    let caveat = &read(&twice).caveats()[0];
+    assert!(
+        caveat.contains(&format!("({} bytes)", twice.len() / 2)),
+        "{caveat}"
+    );
+}
+
+#[test]
 fn other_files_are_refused() {
     let error = |bytes: &[u8]| Profile::read(bytes).err().unwrap();
     assert!(matches!(error(b""), Error::Empty));
