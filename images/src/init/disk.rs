@@ -1,6 +1,5 @@
 //! Finds the root on the first disk, lends it the kernel's modules, and starts its init.
 
-use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -8,6 +7,7 @@ use std::{env, fs, io};
 
 use nix::mount::{MsFlags, umount};
 
+use super::root::{FileSystem, Root, Tag, UnsupportedRoot};
 use super::system::{self, NEW_ROOT, mount, mount_new};
 use super::{BOOT_DISK, Error, MODULES, PATH, Step};
 use crate::kernel::modules;
@@ -15,32 +15,39 @@ use crate::modules_disk::SERIAL;
 
 const FIRST_DISK: &str = "vda";
 const LENT: &str = "/lent";
-/// Each file system's name, and the bytes that it has at an offset.
-const FILE_SYSTEMS: [(&str, u64, &[u8]); 5] = [
-    ("ext4", 0x438, b"\x53\xef"),
-    ("xfs", 0, b"XFSB"),
-    ("btrfs", 0x1_0040, b"_BHRfS_M"),
-    ("erofs", 0x400, b"\xe2\xe1\xf5\xe0"),
-    ("squashfs", 0, b"hsqs"),
-];
 
-/// The kernel's command line.
-pub(super) struct Arguments(String);
+/// The words of the kernel's command line, without their quotes.
+pub(super) struct Arguments(Vec<String>);
 
 impl Arguments {
+    fn new(line: &str) -> Self {
+        let mut is_quoted = false;
+        let words = line.split(|character: char| {
+            is_quoted ^= character == '"';
+            character.is_whitespace() && !is_quoted
+        });
+        // Those after `--` are init's.
+        let own = words.take_while(|&word| word != "--");
+        Self(own.map(|word| word.replace('"', "")).collect())
+    }
+
     fn value(&self, name: &str) -> Option<&str> {
-        let mut words = self.0.split_whitespace();
-        words
-            .rfind(|word| word.split_once('=').is_some_and(|(key, _)| key == name))
-            .map(|word| &word[name.len() + 1..])
+        (self.0.iter().rev()).find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    fn root(&self) -> Result<Option<Root>, UnsupportedRoot> {
+        self.value("root").map(str::parse).transpose()
     }
 
     fn is_read_only(&self) -> bool {
-        self.0
-            .split_whitespace()
-            .rfind(|word| ["ro", "rw"].contains(word))
-            == Some("ro")
+        let mode = self.0.iter().rfind(|word| *word == "ro" || *word == "rw");
+        mode.is_some_and(|mode| mode == "ro")
     }
+}
+
+/// Refuses the kernel arguments whose `root=` the init would refuse, before anything boots.
+pub fn check_root(arguments: &str) -> Result<(), UnsupportedRoot> {
+    Arguments::new(arguments).root().map(drop)
 }
 
 /// Returns only if it fails.
@@ -67,7 +74,7 @@ pub(super) fn boot() -> Result<(), Error> {
 pub(super) fn mount_root() -> Result<Arguments, Error> {
     mount_new("proc", "/proc", "")?;
     let read = |path| fs::read_to_string(path).step(format_args!("read {path}"));
-    let arguments = Arguments(read("/proc/cmdline")?);
+    let arguments = Arguments::new(&read("/proc/cmdline")?);
     let modules = Path::new("modules").join(read("/proc/sys/kernel/osrelease")?.trim());
     umount("/proc").step("unmount /proc")?;
 
@@ -84,16 +91,21 @@ pub(super) fn mount_root() -> Result<Arguments, Error> {
     }
     let lent = Path::new(LENT).join(&modules);
 
+    let mut devices = names_in("/sys/class/block");
     let candidates = match arguments
-        .value("root")
-        .and_then(|root| root.strip_prefix("/dev/"))
+        .root()
+        .map_err(io::Error::other)
+        .step("find the root")?
     {
-        Some(named) => vec![named.to_owned()],
-        None => Vec::from_iter(
-            names_in("/sys/class/block")
-                .into_iter()
-                .filter(|name| name.starts_with(FIRST_DISK)),
-        ),
+        Some(Root::Device(name)) => vec![name],
+        Some(Root::Tagged(tag, wanted)) => {
+            devices.retain(|name| Some(name) != lender.as_ref());
+            vec![find(tag, &wanted, &devices).step(format_args!("find root={tag}={wanted}"))?]
+        }
+        None => {
+            devices.retain(|name| name.starts_with(FIRST_DISK));
+            devices
+        }
     };
     let mut outcome = Err(io::Error::other(
         "it has no ext4, xfs, btrfs, erofs or squashfs with a /sbin or /bin; \
@@ -139,15 +151,39 @@ fn attribute(device: &str, name: &str) -> String {
     text.unwrap_or_default().trim().into()
 }
 
+/// The only one of `devices` that has this name.
+fn find(tag: Tag, wanted: &str, devices: &[String]) -> io::Result<String> {
+    let open = |name: &str| fs::File::open(format!("/dev/{name}")).ok();
+    let value_of = |name: &String| {
+        let number = attribute(name, "partition");
+        let disk = name.strip_suffix(&number).and_then(open);
+        let value = tag.of(&open(name)?, disk.as_ref().zip(number.parse().ok()))?;
+        Some((name.clone(), value))
+    };
+    let (matching, others): (Vec<_>, Vec<_>) =
+        (devices.iter().filter_map(value_of)).partition(|(_, value)| tag.matches(value, wanted));
+    let list = |devices: &[(String, String)]| {
+        let each = devices
+            .iter()
+            .map(|(name, value)| format!("/dev/{name} has {value:?}"));
+        Vec::from_iter(each).join(", ")
+    };
+    Err(io::Error::other(match &matching[..] {
+        [(name, _)] => return Ok(name.clone()),
+        [] if others.is_empty() => format!("no disk or partition has a {tag}; name it otherwise"),
+        [] => format!(
+            "no disk or partition has it: {}; name one of those",
+            list(&others)
+        ),
+        several => format!("{}; name one with root=/dev/NAME", list(several)),
+    }))
+}
+
 /// Returns whether the device has a root, which is then mounted.
 fn try_root(name: &str, arguments: &Arguments, modules: &Path) -> Result<bool, Error> {
     let device = format!("/dev/{name}");
     let file = fs::File::open(&device).step(format_args!("open {device}"))?;
-    let has = |&(_, offset, magic): &(_, u64, &[u8])| {
-        let mut found = vec![0; magic.len()];
-        file.read_exact_at(&mut found, offset).is_ok() && found == magic
-    };
-    let Some((kind, ..)) = FILE_SYSTEMS.into_iter().find(has) else {
+    let Some(&FileSystem { name: kind, .. }) = FileSystem::on(&file) else {
         return Ok(false);
     };
     if kind != "ext4" {
@@ -203,9 +239,10 @@ mod tests {
 
     #[test]
     fn the_last_word_wins() {
-        let arguments = Arguments("ro root=/dev/a rootflags=x=1 root=/dev/b rw\n".into());
+        let arguments =
+            Arguments::new("ro root=/dev/a rootflags=x=1 root=LABEL=\"b c\" rw -- ro\n");
         let values = ["root", "rootflags", "init"].map(|name| arguments.value(name));
-        assert_eq!(values, [Some("/dev/b"), Some("x=1"), None]);
+        assert_eq!(values, [Some("LABEL=b c"), Some("x=1"), None]);
         assert!(!arguments.is_read_only());
     }
 }

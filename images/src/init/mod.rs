@@ -5,6 +5,7 @@
 
 mod command;
 mod disk;
+mod root;
 mod system;
 
 use std::fs::{self, File};
@@ -20,6 +21,8 @@ use crate::session::frame::{Finish, Frame, Launch, Message};
 use crate::session::link::Link;
 use crate::session::{PORT_NAME, tunnel};
 use command::{Remote, Streams};
+pub use disk::check_root;
+pub use root::UnsupportedRoot;
 
 /// The kernel arguments that init needs, and some that shorten the boot. On Zen 2 and later,
 /// `amd_pstate` would only complain that a guest has no frequency to set.

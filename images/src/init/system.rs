@@ -91,8 +91,10 @@ fn mount_overlay() -> Result<(), Error> {
     for folder in ["/scratch/upper", "/scratch/work"] {
         fs::create_dir(folder).step("make the overlay's folders")?;
     }
-    // Without redirect_dir, renaming one of the host's folders fails.
-    let layers = "lowerdir=/host,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on";
+    // Without redirect_dir, renaming one of the host's folders fails. Without index, a file with
+    // several links gets another inode number when it is copied up, as a further link makes it.
+    let layers =
+        "lowerdir=/host,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on,index=on";
     mount_new("overlay", NEW_ROOT, layers)
 }
 

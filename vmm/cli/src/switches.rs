@@ -1,14 +1,17 @@
 //! Both ends of a request for a VM's switch totals, which its host's module makes possible.
 
 use std::io::{ErrorKind, Read, Write};
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
 use tallyvm_machine::Handle;
-use tallyvm_machine::control::{self, Answer, Request, Response, Vm};
+use tallyvm_machine::control::{self, Answer, Name, Request, Response, Vm};
 use vpmu_capture::{OWN_THREADS, SwitchMeter};
 use vpmu_profile::recording::Switches;
+use vpmu_source::HostModule;
 
 use crate::vms;
 
@@ -44,23 +47,49 @@ fn answer(mut meters: Vec<SwitchMeter>, mut client: &UnixStream) -> Option<()> {
 }
 
 /// The profiler's side. The VM's switches are recorded for as long as it lives.
-pub(crate) struct SwitchWatch(UnixStream);
+pub(crate) struct SwitchWatch {
+    vm: Name,
+    stream: Result<UnixStream, String>,
+}
 
 impl SwitchWatch {
-    /// `None` if the VM cannot use the module.
+    /// `None` if the host has no module.
     pub(crate) fn open(vm: &Vm) -> Option<Self> {
-        let (_, stream, _) = vms::call(vm, &Request::Switches).ok()?;
-        stream.set_read_timeout(Some(TIME_TO_ANSWER)).ok()?;
-        Some(Self(stream))
+        let open = || {
+            let (_, stream, _) = vms::call(vm, &Request::Switches)?;
+            stream.set_read_timeout(Some(TIME_TO_ANSWER))?;
+            anyhow::Ok(stream)
+        };
+        Path::new(HostModule::PATH).exists().then(|| Self {
+            vm: vm.name().clone(),
+            stream: open().map_err(|error| format!("{error:#}")),
+        })
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.stream.is_ok()
     }
 
     /// Each vCPU's totals. `None`, from then on, if the VM has ended or does not answer.
     pub(crate) fn read(&mut self) -> Option<Vec<Switches>> {
-        self.0.write_all(&[0]).ok()?;
-        let totals = control::receive(&mut self.0).ok();
-        if totals.is_none() {
-            let _ = self.0.shutdown(std::net::Shutdown::Both);
+        let stream = self.stream.as_mut().ok()?;
+        stream.write_all(&[0]).ok()?;
+        match control::receive(stream) {
+            Ok(totals) => return Some(totals),
+            Err(control::Error::Timeout) => {
+                self.stream = Err(format!("it did not answer for {TIME_TO_ANSWER:?}"));
+            }
+            // It has ended, so the totals so far are whole.
+            Err(_) => _ = stream.shutdown(Shutdown::Both),
         }
-        totals
+        None
+    }
+
+    /// What to tell the user, if the VM's switches are not being recorded.
+    pub(crate) fn lack(&self) -> Option<String> {
+        let (vm, why) = (&self.vm, self.stream.as_ref().err()?);
+        Some(format!(
+            "the switch records of {vm}, with its stolen time and the cost of its exits, are missing: {why}"
+        ))
     }
 }

@@ -67,6 +67,7 @@ impl Handle {
             board.bus.restore(&power_on.bus)?;
             board.hooks.restore(&[]);
             board.feeds.forget_guest();
+            board.traces.forget_guest();
             memory::wipe(&board.memory)?;
             board.boot.load(&board.memory, self.vcpus.len() as u8)?;
             Ok(())

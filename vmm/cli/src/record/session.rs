@@ -104,6 +104,10 @@ impl Session {
         self.switches_read = Instant::now();
         self.switches.retain_mut(|(vm, watch, origin)| {
             let Some(totals) = watch.read() else {
+                watch
+                    .lack()
+                    .into_iter()
+                    .for_each(|note| self.recorder.note(note));
                 return false;
             };
             let growth = totals
@@ -134,10 +138,12 @@ impl Session {
         match contact {
             Contact::Here(target, switches) => {
                 let vm = self.recorder.attach(target)?;
-                if let Some(mut watch) = switches
-                    && let Some(origin) = watch.read()
-                {
-                    self.switches.push((vm, watch, origin));
+                if let Some(mut watch) = switches {
+                    match (watch.read(), watch.lack()) {
+                        (Some(origin), _) => self.switches.push((vm, watch, origin)),
+                        (None, Some(note)) => self.recorder.note(note),
+                        (None, None) => {}
+                    }
                 }
                 Ok(())
             }

@@ -63,7 +63,7 @@ pub(crate) struct Args {
     pub(super) user: Option<Typed<User>>,
 
     /// Give the guest a raw image as a disk; the first is its root, and it sees nothing of the host but --share
-    #[arg(long, value_name = "FILE[,ro]", conflicts_with = "user")]
+    #[arg(long, value_name = "FILE[,format=raw][,ro]", conflicts_with = "user")]
     pub(super) disk: Vec<DiskOption>,
 
     /// Give the guest a network card on this tap of the host's

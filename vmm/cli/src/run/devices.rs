@@ -5,23 +5,43 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use tallyvm_machine::Mac;
+use tallyvm_machine::{Disk, Mac};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct DiskOption {
     pub(super) path: PathBuf,
     pub(super) is_writable: bool,
+    /// Whatever it starts with.
+    pub(super) is_raw: bool,
+}
+
+impl DiskOption {
+    pub(super) fn open(&self) -> Result<Disk, tallyvm_machine::Error> {
+        match self.is_raw {
+            true => Disk::open_raw(&self.path, self.is_writable),
+            false => Disk::open(&self.path, self.is_writable),
+        }
+    }
 }
 
 impl From<OsString> for DiskOption {
     fn from(text: OsString) -> Self {
-        let text = text.as_bytes();
-        let (path, suffix) = text.split_at(text.len().saturating_sub(3));
-        let is_writable = !suffix.eq_ignore_ascii_case(b",ro");
-        let has_suffix = !is_writable || suffix.eq_ignore_ascii_case(b",rw");
+        let mut path = text.as_bytes();
+        let mut strip = |suffix: &str| {
+            let (rest, end) = path.split_at(path.len().saturating_sub(suffix.len()));
+            let is_there = end.eq_ignore_ascii_case(suffix.as_bytes());
+            if is_there {
+                path = rest;
+            }
+            is_there
+        };
+        let ends_in_raw = strip(",format=raw");
+        let is_writable = strip(",rw") || !strip(",ro");
+        let is_raw = ends_in_raw || strip(",format=raw");
         Self {
-            path: OsStr::from_bytes(if has_suffix { path } else { text }).into(),
+            path: OsStr::from_bytes(path).into(),
             is_writable,
+            is_raw,
         }
     }
 }
@@ -59,15 +79,21 @@ mod tests {
 
     #[test]
     fn a_disks_name_may_have_commas() {
-        for (text, path, is_writable) in [
-            ("a,b.img,RO", "a,b.img", false),
-            ("a,rw", "a", true),
-            ("ro", "ro", true),
+        for (text, path, is_writable, is_raw) in [
+            ("a,b.img,RO", "a,b.img", false, false),
+            ("a,ro,rw", "a,ro", true, false),
+            ("ro", "ro", true, false),
+            ("a,Format=Raw,ro", "a", false, true),
+            ("a,format=raw,rw,format=raw", "a,format=raw", true, true),
         ] {
             let path = path.into();
             assert_eq!(
                 DiskOption::from(OsString::from(text)),
-                DiskOption { path, is_writable }
+                DiskOption {
+                    path,
+                    is_writable,
+                    is_raw
+                }
             );
         }
     }

@@ -81,12 +81,11 @@ impl<'a> Guest<'a> {
                     .iter()
                     .map(|disk| (disk.path.clone(), disk.is_writable)),
             ))?,
-            None => (args
-                .disk
-                .iter()
-                .map(|disk| Disk::open(&disk.path, disk.is_writable)))
-            .collect::<Result<_, _>>()?,
+            None => (args.disk.iter().map(DiskOption::open)).collect::<Result<_, _>>()?,
         };
+        if is_linux && has_disk && args.initrd.is_none() {
+            init::check_root(&args.append.join(" "))?;
+        }
         let (kind, exports) = match (is_linux, &args.initrd) {
             (false, _) => (Kind::BareMetal, Layout::shares_only(&args.share)?),
             (true, None) if snapshot.is_some() => (Kind::OwnInitrd, Vec::new()),

@@ -10,6 +10,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{env, thread};
@@ -45,13 +46,14 @@ const LAB_MEMORY: u64 = GIB;
 const LAB_TIME: Duration = Duration::from_secs(120);
 /// Less than `ps` and `stop` allow us.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(4);
+const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
 const TIME_TO_STOP: Duration = Duration::from_secs(15);
 /// A tallyvm that has no VM yet exits without an answer.
 const TIME_TO_EXIT: Duration = Duration::from_secs(1);
 
 pub(super) fn run(
     guest: &Guest,
-    supervisor: &Supervisor,
+    supervisor: &Arc<Supervisor>,
     console_file: Option<File>,
     recording: Option<OwnRecording>,
     broker: Option<&Broker>,
@@ -84,6 +86,15 @@ pub(super) fn run(
         socket: control::default_socket_path(claim.name()),
         time_to_stop: TIME_TO_STOP + TIME_TO_SHUT_DOWN * guest.is_lasting().into(),
     });
+    if guest.args.summary.is_some() {
+        // So that the summary has the vPMU even if the lab dies.
+        let supervisor = supervisor.clone();
+        thread::spawn(move || {
+            while !supervisor.observe().started {
+                thread::sleep(BETWEEN_LOOKS);
+            }
+        });
+    }
     let (mut destination, recording) = recording.map(|own| (own.destination, own.file)).unzip();
     destination.iter_mut().for_each(Destination::keep);
     let run = || following(&scratch, RECORDING, recording, || lab.run(plan));
@@ -196,7 +207,11 @@ fn inner_options(guest: &Guest, name: &Name) -> io::Result<Vec<OsString>> {
     }
     for disk in &args.disk {
         let mut text = OsString::from(disk.path.canonicalize()?);
-        text.push(if disk.is_writable { ",rw" } else { ",ro" });
+        text.push(if disk.is_writable {
+            ",rw,format=raw"
+        } else {
+            ",ro,format=raw"
+        });
         option("disk", text);
     }
     option("summary", Path::new(SCRATCH).join(SUMMARY).into());

@@ -89,6 +89,9 @@ pub(super) struct Summary {
     dropped_branches: u64,
     estimated: bool,
     pub(super) losses: Vec<LossReport>,
+    /// Whether the figures are from some time before the end, since the VM's lab has died.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) partial: bool,
     pub(super) exit: Ending,
 }
 
@@ -110,6 +113,7 @@ impl Summary {
             dropped_branches: vpmu.map_or(0, |vpmu| vpmu.dropped_branches),
             estimated: vpmu.is_some_and(|vpmu| vpmu.estimated),
             losses: vpmu.map(|vpmu| vpmu.losses.clone()).unwrap_or_default(),
+            partial: false,
             exit,
         }
     }

@@ -46,6 +46,8 @@ pub(super) struct Supervisor {
     emulated: bool,
     since: Instant,
     vm: Mutex<Option<Arc<dyn Running>>>,
+    /// As last seen. A lab that has died cannot be asked.
+    vpmu: Mutex<Option<VpmuStatus>>,
     summary_file: Mutex<Option<File>>,
 }
 
@@ -64,6 +66,7 @@ impl Supervisor {
             emulated,
             since: Instant::now(),
             vm: Mutex::default(),
+            vpmu: Mutex::default(),
             summary_file: Mutex::new(summary_file),
         });
         let mut signals = Signals::new(fatal_signals()).context("cannot catch signals")?;
@@ -91,8 +94,11 @@ impl Supervisor {
     }
 
     pub(super) fn summarise(&self, exit: Ending) -> Summary {
-        let vpmu = self.observe().vpmu;
-        Summary::new(self.name.to_string(), self.emulated, vpmu.as_ref(), exit)
+        let is_current = self.observe().vpmu.is_some();
+        let vpmu = lock(&self.vpmu);
+        let mut summary = Summary::new(self.name.to_string(), self.emulated, vpmu.as_ref(), exit);
+        summary.partial = vpmu.is_some() && !is_current;
+        summary
     }
 
     /// Writes the summary file, if one was asked for and has not been written.
@@ -106,9 +112,13 @@ impl Supervisor {
             .context("cannot write the summary")
     }
 
-    fn observe(&self) -> Observed {
+    pub(super) fn observe(&self) -> Observed {
         let vm = lock(&self.vm).clone();
-        vm.map(|vm| vm.observe()).unwrap_or_default()
+        let observed = vm.map(|vm| vm.observe()).unwrap_or_default();
+        if observed.vpmu.is_some() {
+            lock(&self.vpmu).clone_from(&observed.vpmu);
+        }
+        observed
     }
 
     /// Until there is a VM the main thread may be deep in a download, and there is nothing to

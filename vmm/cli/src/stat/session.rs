@@ -73,6 +73,7 @@ impl Session {
         let mut watch = Watch::open(vm, contact, &self.events)?;
         watch.read()?;
         watch.earlier = watch.totals.clone();
+        self.notes.extend(watch.totals.lack_of_switches.clone());
         self.watches.push(watch);
         Ok(())
     }
@@ -126,6 +127,9 @@ impl Session {
         }
         for watch in &mut self.watches {
             let (totals, earlier) = (&watch.totals, &watch.earlier);
+            if earlier.lack_of_switches.is_none() {
+                self.notes.extend(totals.lack_of_switches.clone());
+            }
             interval.add_host(&totals.host, &earlier.host);
             let is_part_of_host = !totals.host.is_empty() || !watch.is_in_a_lab();
             interval.add_vm(watch.vm.name(), totals, earlier, is_part_of_host);

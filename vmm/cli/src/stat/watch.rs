@@ -32,6 +32,9 @@ pub(super) struct Totals {
     pub(super) exits_are_traced: bool,
     /// By vCPU, if the VM can use the host's module.
     pub(super) switches: Vec<Switches>,
+    /// Why there are none, though the host has the module.
+    #[serde(default)]
+    pub(super) lack_of_switches: Option<String>,
     /// Its lab's, if they were asked for.
     pub(super) host: Vec<EventCounts>,
 }
@@ -74,7 +77,7 @@ impl Watch {
         let source = match contact {
             Contact::Here(vmm, switches) => {
                 let mut meter = Box::new(Meter::of_vm(vmm, events)?);
-                if switches.is_some() {
+                if switches.as_ref().is_some_and(SwitchWatch::is_open) {
                     meter.ignore_exits();
                 }
                 Source::Here(meter, switches)
@@ -116,6 +119,10 @@ impl Watch {
                 }
                 if let Some(vcpus) = switches.as_mut().and_then(SwitchWatch::read) {
                     totals.switches = vcpus;
+                }
+                totals.lack_of_switches = switches.as_ref().and_then(SwitchWatch::lack);
+                if totals.lack_of_switches.is_some() {
+                    totals.switches.clear();
                 }
                 totals.emulated = Flavour::current().is_some();
                 totals.events = meter.read()?;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use vpmu_guest::LinearAddress;
 use vpmu_trace::Instruction;
 
+use crate::error::Result;
 use crate::patch::{Hooks, Site};
 use crate::vcpu::cpu::Cpu;
 
@@ -25,7 +26,12 @@ pub(super) struct Gates {
 impl Gates {
     /// Returns whether a kernel that is left to itself will exit on its way to user mode.
     /// `entry_text` gives the code that has all such ways, if that is known.
-    pub(super) fn arm(&mut self, hooks: &Hooks, cpu: &Cpu, entry_text: Option<Range<u64>>) -> bool {
+    pub(super) fn arm(
+        &mut self,
+        hooks: &Hooks,
+        cpu: &Cpu,
+        entry_text: Option<Range<u64>>,
+    ) -> Result<bool> {
         if !self.is_claimed {
             let removals = hooks.claim();
             if removals != self.removals {
@@ -50,16 +56,16 @@ impl Gates {
                         .is_some_and(|page| page.is_executable)
                 };
                 if let Some(handler) = cpu.handler(vector).filter(is_code) {
-                    hooks.install(handler, Site::Entry(vector), &cpu.space);
+                    hooks.install(handler, Site::Entry(vector), &cpu.space)?;
                 }
             }
         }
         if !self.catches_returns
             && let Some(text) = entry_text
         {
-            self.catches_returns = hook_returns(hooks, cpu, text).is_some();
+            self.catches_returns = hook_returns(hooks, cpu, text)?;
         }
-        self.catches_returns
+        Ok(self.catches_returns)
     }
 
     pub(super) fn disarm(&mut self, hooks: &Hooks) {
@@ -69,16 +75,18 @@ impl Gates {
     }
 }
 
-fn hook_returns(hooks: &Hooks, cpu: &Cpu, text: Range<u64>) -> Option<()> {
-    let length = text
-        .end
-        .checked_sub(text.start)
-        .filter(|&length| length <= LONGEST_ENTRY_TEXT)?;
-    let mut code = vec![0; length as usize];
-    let start = LinearAddress(text.start);
-    hooks.read_unhooked(start, &mut code, &cpu.space)?;
-    let mut returns = Instruction::returns_in(&code).peekable();
-    returns.peek()?;
-    returns
-        .try_for_each(|offset| hooks.install(start.plus(offset as u64), Site::Return, &cpu.space))
+/// Returns whether it found any.
+fn hook_returns(hooks: &Hooks, cpu: &Cpu, text: Range<u64>) -> Result<bool> {
+    let length = text.end.checked_sub(text.start);
+    let Some(length @ ..=LONGEST_ENTRY_TEXT) = length else {
+        return Ok(false);
+    };
+    let (start, mut code) = (LinearAddress(text.start), vec![0; length as usize]);
+    if hooks.read_unhooked(start, &mut code, &cpu.space).is_none() {
+        return Ok(false);
+    }
+    Instruction::returns_in(&code).try_fold(false, |_, offset| {
+        let address = start.plus(offset as u64);
+        (hooks.install(address, Site::Return, &cpu.space)).map(|_| true)
+    })
 }

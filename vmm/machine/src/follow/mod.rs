@@ -250,7 +250,7 @@ impl<'a> Follower<'a> {
             .audience
             .inspector(vcpu, cpu)?
             .and_then(|linux| linux.entry_text());
-        let catches_returns = self.gates.arm(&board.hooks, cpu, entry_text);
+        let catches_returns = self.gates.arm(&board.hooks, cpu, entry_text)?;
         if self.lifted.is_some() || !catches_returns || wishes.all().contains(Rings::KERNEL) {
             return Ok(true);
         }

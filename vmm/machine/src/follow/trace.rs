@@ -52,6 +52,11 @@ pub(crate) struct Traces {
 }
 
 impl Traces {
+    /// The guest is about to boot again.
+    pub(crate) fn forget_guest(&self) {
+        self.has_panicked.store(false, Ordering::Relaxed);
+    }
+
     /// `linux` is `None` for any other guest.
     pub(crate) fn open(
         &self,

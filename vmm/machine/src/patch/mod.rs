@@ -15,6 +15,7 @@ use vpmu_core::Cpuid;
 use vpmu_guest::{AddressSpace, LinearAddress};
 
 use crate::devices::lock;
+use crate::error::{Error, Result};
 pub(crate) use prologue::Prologue;
 
 pub(crate) const HOOK_PORT: u8 = 0xe4;
@@ -111,6 +112,8 @@ struct Known {
     is_wanted: bool,
     /// By so many vCPUs, which are stepping through the displaced bytes.
     lifts: u32,
+    /// The lower, the older.
+    serial: u64,
 }
 
 #[derive(Default)]
@@ -121,6 +124,40 @@ struct State {
     /// When the last of them stopped, while their hooks are still in place.
     unused_since: Option<Instant>,
     removals: u64,
+    installs: u64,
+}
+
+impl State {
+    /// Forgets the oldest hook that is no longer in the guest's text, as after a kexec.
+    fn make_room(&mut self, space: &AddressSpace) -> Result<()> {
+        let is_gone = |known: &&Known| known.lifts == 0 && !known.hook.is_in_place(space);
+        let oldest = (self.known.values().filter(is_gone)).min_by_key(|known| known.serial);
+        let address = oldest.ok_or_else(too_many)?.hook.address;
+        self.known.remove(&address.0);
+        Ok(())
+    }
+
+    fn add(&mut self, hook: Hook, lifts: u32) {
+        self.installs += 1;
+        let known = Known {
+            is_wanted: true,
+            serial: self.installs,
+            hook,
+            lifts,
+        };
+        self.known.insert(hook.address.0, known);
+    }
+}
+
+fn too_many() -> Error {
+    let why = format!(
+        "it has more than {MAX_HOOKS} at once; run this guest with model=paravirt, and without \
+         traces or source=exact"
+    );
+    Error::Host {
+        action: "hook the guest's interrupt handlers",
+        source: why.into(),
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -170,15 +207,7 @@ impl Hooks {
                 original: saved.original,
             };
             state.for_rdpmc = saved.is_for_rdpmc.then_some(hook).or(state.for_rdpmc);
-            let (is_wanted, lifts) = (true, 0);
-            state.known.insert(
-                saved.address,
-                Known {
-                    hook,
-                    is_wanted,
-                    lifts,
-                },
-            );
+            state.add(hook, 0);
         }
     }
 
@@ -217,25 +246,27 @@ impl Hooks {
         lock(&self.0).for_rdpmc
     }
 
-    /// Hooks `address`, unless that has been done.
+    /// Hooks `address`, and returns whether that took a change.
     pub(crate) fn install(
         &self,
         address: LinearAddress,
         site: Site,
         space: &AddressSpace,
-    ) -> Option<()> {
+    ) -> Result<bool> {
         let state = &mut *lock(&self.0);
         let is_for_rdpmc = matches!(site, Site::Rdpmc(_));
-        let mut original = space.read(address)?;
+        let Some(mut original) = space.read(address) else {
+            return Ok(false);
+        };
         let mut lifts = 0;
         match state.known.get(&address.0) {
             Some(known) if known.lifts > 0 || known.hook.is_in_place(space) => {
                 if !is_for_rdpmc || known.hook.site == site {
-                    return Some(());
+                    return Ok(false);
                 }
                 (original, lifts) = (known.hook.original, known.lifts);
             }
-            None if state.known.len() == MAX_HOOKS => return None,
+            None if state.known.len() == MAX_HOOKS => state.make_room(space)?,
             _ => {}
         }
         let hook = Hook {
@@ -246,16 +277,9 @@ impl Hooks {
         if lifts == 0 {
             hook.apply(space);
         }
-        state.known.insert(
-            address.0,
-            Known {
-                hook,
-                is_wanted: true,
-                lifts,
-            },
-        );
+        state.add(hook, lifts);
         state.for_rdpmc = is_for_rdpmc.then_some(hook).or(state.for_rdpmc);
-        Some(())
+        Ok(true)
     }
 
     /// Puts the displaced bytes back until [`Self::lower`]. Other vCPUs pass unseen meanwhile.
@@ -307,5 +331,32 @@ impl Hooks {
                 known.hook.undo(space);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use vpmu_guest::PagingRegisters;
+
+    use super::*;
+    use crate::memory::{self, MIB};
+
+    #[test]
+    fn a_full_table_forgets_only_hooks_that_have_gone() {
+        let memory = memory::allocate(2 * MIB).unwrap();
+        let space = AddressSpace::new(&memory, PagingRegisters::default());
+        let (hooks, at) = (Hooks::default(), |n: usize| LinearAddress(16 * n as u64));
+        let install = |n| hooks.install(at(n), Site::Return, &space);
+        assert!((0..MAX_HOOKS).all(|n| install(n).unwrap()));
+        let refusal = install(MAX_HOOKS).unwrap_err().to_string();
+        assert!(refusal.contains("cannot hook"), "{refusal}");
+
+        // Another kernel has taken the place of two.
+        for n in [7, 5] {
+            space.write(at(n), &[0x90; 2]).unwrap();
+        }
+        assert!(install(MAX_HOOKS).unwrap() && is_hooked(at(MAX_HOOKS), &space));
+        let known = [4, 5, 7].map(|n| hooks.find(at(n)).is_some());
+        assert_eq!(known, [true, false, true]);
     }
 }

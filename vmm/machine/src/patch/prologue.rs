@@ -1,5 +1,6 @@
 //! The instructions that handlers usually start with, which we can carry out in their place.
 
+use super::{HOOK_PORT, OUT};
 use crate::vcpu::cpu::Cpu;
 
 const RFLAGS_DIRECTION: u64 = 1 << 10;
@@ -25,6 +26,8 @@ impl Prologue {
                 [0x90, ..] => (1, 0),
                 [0x66, 0x90, ..] => (2, 0),
                 [0x0f, 0x1f, 0x00, ..] => (3, 0),
+                // The guest's own, to a port with no device. A step would take it for the hook.
+                [OUT, HOOK_PORT, ..] => (2, 0),
                 // CLAC and CLD.
                 [0x0f, 0x01, 0xca, ..] => (3, RFLAGS_ALIGNMENT_CHECK),
                 [0xfc, ..] => (1, RFLAGS_DIRECTION),

@@ -15,7 +15,7 @@ use super::{Error, INITRD, KERNEL, MEMORY, STATE, disk_name, features};
 use crate::board::Board;
 use crate::devices::virtio::DiskError;
 use crate::error::Result;
-use crate::vpmu::PmuState;
+use crate::vpmu::{self, PmuState};
 use crate::{Disk, Mac, Tap, VpmuOptions, host, memory};
 
 /// Several times that of the most vCPUs.
@@ -44,7 +44,7 @@ fn reopen(saved: &SavedDisk, path: &Path, copy: &Path) -> Result<Disk> {
         ),
         false => "give --disk a copy from the time of the snapshot".into(),
     };
-    match Disk::open(path, saved.is_writable) {
+    match Disk::open_raw(path, saved.is_writable) {
         Ok(disk) if contents::fingerprint(&disk.file, disk.size).ok() != Some(saved.contents) => {
             Err(Error::OtherDisk {
                 path: disk.path,
@@ -259,6 +259,7 @@ impl Snapshot {
         board.tsc_khz = state.tsc_khz;
         state.chipset.restore(&board.vm)?;
         board.hooks.restore(&state.hooks);
+        vpmu::rewrite_restored_rdpmcs(board, &vcpus[0])?;
         board.bus.restore(&state.bus)
     }
 

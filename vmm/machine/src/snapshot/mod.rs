@@ -12,8 +12,8 @@ mod state;
 #[cfg(test)]
 mod tests;
 
-use std::io;
-use std::path::PathBuf;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
 
 pub use load::Snapshot;
 pub use receive::{Destination, receive};
@@ -29,6 +29,20 @@ const INITRD: &str = "initrd";
 
 fn disk_name(index: usize) -> String {
     format!("disk{index}.img")
+}
+
+/// Whether this is a snapshot's copy of a disk, which nothing may change.
+pub(crate) fn is_saved_disk(path: &Path) -> bool {
+    let is_named_so = || {
+        let name = path.file_name()?.to_str()?;
+        let index = name.strip_prefix("disk")?.strip_suffix(".img")?;
+        index.parse::<usize>().ok()
+    };
+    let mut start = [0; state::MAGIC.len()];
+    is_named_so().is_some()
+        && crate::boot::open(&path.with_file_name(STATE))
+            .is_ok_and(|(mut file, _)| file.read_exact(&mut start).is_ok())
+        && start == state::MAGIC.as_bytes()
 }
 
 fn remedy_for_reading(error: &io::Error) -> &'static str {
@@ -71,7 +85,7 @@ pub enum Error {
     Unrunnable(String),
     #[error("{} is not the disk as it was at the snapshot; {remedy}", path.display())]
     OtherDisk { path: PathBuf, remedy: String },
-    #[error("{} is the snapshot's own copy, which the guest would change; copy it to a new file, and give that to --disk", .0.display())]
+    #[error("{} is a snapshot's own copy, which the guest would change; copy it to a new file, and give that to --disk", .0.display())]
     OwnCopy(PathBuf),
     #[error("the disk {} is in use; end the VM that has it, or {remedy}", path.display())]
     DiskInUse { path: PathBuf, remedy: String },

@@ -13,7 +13,7 @@ use crate::patch::SavedHook;
 use crate::vpmu::PmuState;
 use crate::{MAX_CPUS, vcpu};
 
-const MAGIC: &str = "tallyvm snapshot ";
+pub(super) const MAGIC: &str = "tallyvm snapshot ";
 /// Fields with defaults may be added. Any other change needs a new version, and a migration.
 const VERSION: u32 = 1;
 

@@ -5,8 +5,8 @@ use std::sync::Mutex;
 use serde::{Deserialize, Serialize};
 use vpmu_core::{EventKind, Loss, LossKind, MAX_INTERRUPTS_PER_SECOND};
 
-use super::SourceKind;
 use super::supply::Supply;
+use super::{SourceKind, names};
 use crate::devices::lock;
 
 /// A guest can ask for countless events. Past this many entries they are no longer named.
@@ -102,9 +102,7 @@ impl Ledger {
 
     pub(super) fn message(&self, loss: Loss) -> String {
         const UNPIN: &str = "end the host's pinned perf events, or turn off kernel.nmi_watchdog";
-        let event = loss
-            .event
-            .map_or("a further event".into(), |event| event.to_string());
+        let event = loss.event.map_or("a further event".into(), names::describe);
         match (loss.kind, loss.event.map(|event| event.kind)) {
             (LossKind::Unsupported, _) if self.source == SourceKind::Clock => format!(
                 "{event} reads zero: the clock source has cycles only; \
@@ -112,7 +110,8 @@ impl Ledger {
             ),
             (LossKind::Unsupported, _) if self.source == SourceKind::Exact => format!(
                 "{event} reads zero: the exact source has instructions and branches only; \
-                 other events need source=hardware, on a host with a PMU"
+                 count those with `-e`, or take model=intel or model=paravirt, in which perf shows \
+                 the rest as not supported"
             ),
             (LossKind::Denied, _) => format!(
                 "{event} is not counted: it is not among the tenant's `events`; \
@@ -198,6 +197,21 @@ mod tests {
     use vpmu_core::{Event, Rings, Vendor};
 
     use super::*;
+
+    #[test]
+    fn a_raw_event_has_the_name_that_its_user_knows() {
+        let ledger = Ledger::new(&Supply::Exact { has_module: false }, false);
+        ledger.record(Loss {
+            kind: LossKind::Unsupported,
+            event: Event::parse("r287:u", Vendor::Amd),
+        });
+        let LossReport { event, message, .. } = &ledger.reports()[0];
+        assert_eq!(event.as_deref(), Some("r287:u"));
+        assert!(
+            message.starts_with("stalled-cycles-frontend (r287:u) reads zero"),
+            "{message}"
+        );
+    }
 
     #[test]
     fn a_guest_cannot_grow_the_ledger() {

@@ -4,15 +4,17 @@
 //! we can still find a Linux kernel's own RDPMCs and make them RDMSRs beforehand.
 
 use kvm_bindings::kvm_regs;
-use kvm_ioctls::VcpuExit;
+use kvm_ioctls::{VcpuExit, VcpuFd};
 use vm_memory::{Bytes, GuestAddress};
 use vpmu_core::Vendor;
-use vpmu_guest::{AddressSpace, LinearAddress};
+use vpmu_guest::{AddressSpace, LinearAddress, PagingRegisters};
 
 use super::trap::{RDMSR, RDPMC};
+use crate::board::Board;
 use crate::error::{Context, Result};
 use crate::memory::{self, MIB};
-use crate::{host, machine};
+use crate::vcpu::segment;
+use crate::{host, machine, patch};
 
 const PAGE: usize = 4096;
 /// How far a kernel's text reaches, at most, to either side of any part of it.
@@ -50,6 +52,28 @@ pub(crate) fn is_lenient() -> Result<bool> {
     (vcpu.set_sregs(&sregs).and_then(|()| vcpu.set_regs(&regs))).to("set a vCPU's registers")?;
     let exit = vcpu.run().to("try RDPMC")?;
     Ok(matches!(exit, VcpuExit::IoOut(..)))
+}
+
+/// Whether this guest's RDPMCs must be rewritten before it runs them.
+pub(super) fn applies(board: &Board) -> bool {
+    board.is_linux && board.vpmu.as_ref().is_some_and(|vpmu| vpmu.misses_rdpmc)
+}
+
+/// A snapshot's hook does not show that they have been: its host may have had no need.
+/// Finding none is no failure here, since each one that has faulted is an RDMSR already.
+pub(crate) fn rewrite_restored_rdpmcs(board: &Board, boot_vcpu: &VcpuFd) -> Result<()> {
+    /// With page-table isolation, user mode runs on a root that lacks most of the kernel.
+    const USER_ROOT: u64 = 1 << 12;
+    let Some(hook) = board.hooks.for_rdpmc().filter(|_| applies(board)) else {
+        return Ok(());
+    };
+    let paging = segment::paging(&boot_vcpu.get_sregs().to("read a vCPU's registers")?);
+    let space = [paging.cr3 & !USER_ROOT, paging.cr3]
+        .map(|cr3| AddressSpace::new(&board.memory, PagingRegisters { cr3, ..paging }))
+        .into_iter()
+        .find(|space| patch::is_hooked(hook.address, space));
+    space.inspect(|space| _ = rewrite_rdpmcs(space, hook.address));
+    Ok(())
 }
 
 /// Rewrites the RDPMCs in the Linux text that `inside` is part of, and says whether it found any.

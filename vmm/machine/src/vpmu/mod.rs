@@ -5,6 +5,7 @@ mod fit;
 mod ledger;
 mod lenient;
 mod lvtpc;
+mod names;
 mod native;
 mod options;
 mod paravirt;
@@ -24,7 +25,7 @@ use vpmu_source::host_vendor;
 
 pub(crate) use driver::{PmuState, VcpuPmu};
 pub use ledger::{LossReport, VpmuStatus};
-pub(crate) use lenient::is_lenient;
+pub(crate) use lenient::{is_lenient, rewrite_restored_rdpmcs};
 pub(crate) use native::Native;
 pub use options::{Model, OnLoss, SourceKind, VpmuOptions};
 

@@ -106,16 +106,9 @@ impl<'a> Trap<'a> {
                 return Ok(());
             }
             let site = Site::Rdpmc(self.guards_cstar.then_some(SYSCALL_PORT));
-            let is_new = (self.board.hooks.for_rdpmc()).is_none_or(|hook| hook.address != handler);
-            self.board.hooks.install(handler, site, &cpu.space);
-            let is_missed = self
-                .board
-                .vpmu
-                .as_ref()
-                .is_some_and(|vpmu| vpmu.misses_rdpmc);
+            let is_new = self.board.hooks.install(handler, site, &cpu.space)?;
             if is_new
-                && is_missed
-                && self.board.is_linux
+                && lenient::applies(self.board)
                 && !lenient::rewrite_rdpmcs(&cpu.space, handler)
             {
                 return Err(super::Error::LenientKvm.into());

@@ -1,10 +1,8 @@
 //! A block device on a raw image (virtio 1.2, section 5.2). Each has a thread, which does its
 //! requests whole and in order.
 
-use std::fs::{File, TryLockError};
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{FileExt, FileTypeExt};
-use std::path::{Path, PathBuf};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 
 use tallyvm_virtio::{ActiveQueue, Chain, Device, QUEUE_SIZE, ring};
@@ -18,117 +16,17 @@ use virtio_queue::{Reader, Writer};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+use super::Disk;
 use crate::devices::lock;
 use crate::ending::Ending;
 use crate::error::{Context, Result};
 use crate::memory::Memory;
 
-const SECTOR: u64 = 512;
+pub(super) const SECTOR: u64 = 512;
 const CHUNK: usize = 128 << 10;
 const LONGEST_SEGMENT: u32 = 64 << 10;
 /// Descriptors may overlap, so RAM sets no limit. A reset or a snapshot waits for a ringful.
 const LONGEST_REQUEST: u64 = LONGEST_SEGMENT as u64 * QUEUE_SIZE as u64;
-/// The first bytes of the other formats that disks come in.
-const OTHER_FORMATS: [(&[u8], &str); 3] =
-    [(b"QFI\xfb", "qcow2"), (b"KDMV", "VMDK"), (b"vhdx", "VHDX")];
-
-/// Why a file cannot be a disk.
-#[derive(Debug, thiserror::Error)]
-pub enum DiskError {
-    #[error("cannot open the disk {}: {cause}; {remedy}", path.display())]
-    Open {
-        path: PathBuf,
-        cause: io::Error,
-        remedy: &'static str,
-    },
-    #[error("the disk {} is in use; end the VM that has it, or add `,ro` for both", .0.display())]
-    InUse(PathBuf),
-    #[error("the disk {} is a {} image; make it raw with `qemu-img convert -O raw`", .0.display(), .1)]
-    NotRaw(PathBuf, &'static str),
-    #[error("the disk {} is empty; give it a size, as with `truncate -s 1G`", .0.display())]
-    Empty(PathBuf),
-}
-
-/// A raw image or a block device, open and locked against any other VM's writes.
-#[derive(Clone)]
-pub struct Disk {
-    pub(crate) path: PathBuf,
-    pub(crate) file: Arc<File>,
-    pub(crate) size: u64,
-    pub(crate) is_writable: bool,
-    /// The serial number of one that belongs to the machine rather than to its user.
-    pub(crate) own_serial: Option<String>,
-}
-
-impl Disk {
-    /// Bytes after the last whole sector are out of the guest's reach.
-    pub fn open(path: &Path, is_writable: bool) -> Result<Self> {
-        let failed = |cause: io::Error| DiskError::Open {
-            path: path.into(),
-            remedy: match cause.kind() {
-                io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem
-                    if is_writable =>
-                {
-                    "make it writable, or add `,ro`"
-                }
-                io::ErrorKind::NotFound if path.to_string_lossy().contains(',') => {
-                    "only `,ro` or `,rw` may follow its name"
-                }
-                _ => "give --disk a raw image that you can read",
-            },
-            cause,
-        };
-        // Checked first, since opening a FIFO would block.
-        let kind = path.metadata().map_err(failed)?.file_type();
-        if !kind.is_file() && !kind.is_block_device() {
-            return Err(failed(io::Error::other("it is neither a file nor a block device")).into());
-        }
-        let mut file =
-            (File::options().read(true).write(is_writable).open(path)).map_err(failed)?;
-        let locked = match is_writable {
-            true => file.try_lock(),
-            false => file.try_lock_shared(),
-        };
-        // Some file systems have no locks.
-        if matches!(locked, Err(TryLockError::WouldBlock)) {
-            return Err(DiskError::InUse(path.into()).into());
-        }
-        let size = file.seek(SeekFrom::End(0)).map_err(failed)?;
-        if size < SECTOR {
-            return Err(DiskError::Empty(path.into()).into());
-        }
-        let mut start = [0; 4];
-        file.read_exact_at(&mut start, 0).map_err(failed)?;
-        if let Some((_, format)) = OTHER_FORMATS.iter().find(|(magic, _)| *magic == start) {
-            return Err(DiskError::NotRaw(path.into(), format).into());
-        }
-        Ok(Self {
-            path: path.canonicalize().map_err(failed)?,
-            file: file.into(),
-            own_serial: None,
-            size,
-            is_writable,
-        })
-    }
-
-    /// A read-only disk that the guest finds by `serial`, and that snapshots take along.
-    pub fn built_in(path: &Path, serial: &str) -> Result<Self> {
-        Ok(Self {
-            own_serial: Some(serial.into()),
-            ..Self::open(path, false)?
-        })
-    }
-
-    /// Where it is, without links.
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// Whether the guest may change it.
-    pub fn is_writable(&self) -> bool {
-        self.is_writable
-    }
-}
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]

@@ -2,14 +2,15 @@
 
 mod block;
 mod devices;
+mod disk;
 mod net;
 mod rng;
 mod transport;
 
 pub(crate) use block::Block;
-pub use block::Disk;
-pub(crate) use block::DiskError;
 pub(crate) use devices::Devices;
+pub use disk::Disk;
+pub(crate) use disk::DiskError;
 pub(crate) use net::Net;
 pub(crate) use net::TapError;
 pub use net::{Mac, Tap};
