@@ -134,8 +134,8 @@ demo)
     install_packages "$(perf_package) $lab_packages"
     ;;
 test)
-    install_packages "$(perf_package) bsdutils busybox-static e2fsprogs gdb iproute2 kmod
-        openssl rr util-linux $lab_packages"
+    install_packages "$(perf_package) bsdutils busybox-static e2fsprogs fdisk gdb iproute2 kmod
+        likwid openssl rr util-linux $lab_packages"
     unpack_servers
     ;;
 hosts)

@@ -7,14 +7,14 @@ use std::process::Command;
 
 const STATIC: &str = "-static";
 const NO_LIBC: &str = "-static -nostdlib";
-const SESSION: &str =
-    "session/main.c session/counting.c session/guards.c session/stress.c session/tracing.c";
+const SESSION: &str = "session/main.c session/counting.c session/guards.c session/reloads.c \
+    session/stress.c session/tracing.c";
 const WITH_UAPI: &str = "-static -I../../guest-kmod/include/uapi -I../../host-kmod/include/uapi";
 const BARE_METAL: &str = "-static -m32 -ffreestanding -nostdlib -fno-pic -fno-stack-protector \
     -fno-omit-frame-pointer -mgeneral-regs-only -Wl,-Ttext-segment=0x100000,--build-id=none";
 
 /// A source with `$` in front is generated.
-const WORKLOADS: [(&str, &str, &str); 25] = [
+const WORKLOADS: [(&str, &str, &str); 27] = [
     ("loop", "loop.S", NO_LIBC),
     ("pair", "pair.S", NO_LIBC),
     ("mix", "mix.S", NO_LIBC),
@@ -50,6 +50,12 @@ const WORKLOADS: [(&str, &str, &str); 25] = [
         "bare-start.S bare-hostile.c -Wl,-Ttext-segment=0x3000000",
         BARE_METAL,
     ),
+    (
+        "bare-racing",
+        "bare-start.S bare-racing.c -Wl,-Ttext-segment=0x3000000",
+        BARE_METAL,
+    ),
+    ("sampled", "sampled.c", STATIC),
     ("span", "span.c", STATIC),
     ("signals", "signals.c", "-g"),
 ];

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Child;
 
 use nix::sys::signal::{Signal, kill};
@@ -18,6 +18,8 @@ use crate::host;
 pub struct Broker {
     process: Option<Child>,
     options: String,
+    /// The value of `--state`. It is the broker's own folder at first.
+    pub state: PathBuf,
     folder: TempDir,
 }
 
@@ -37,6 +39,7 @@ impl Broker {
         let broker = Self {
             process: None,
             options: options.into(),
+            state: ".".into(),
             folder,
         };
         broker.write_policy(policy);
@@ -46,8 +49,11 @@ impl Broker {
     /// The command that runs it.
     pub fn command(&self) -> String {
         let (folder, options) = (self.folder.path().display(), &self.options);
+        let state = self.state.display();
+        // A write past the limit on a file's size is to fail, as on a broken disk.
         format!(
-            "cd {folder}; exec tallyvm broker --policy policy --socket socket --state . {options}"
+            "cd {folder}; trap '' XFSZ
+            exec tallyvm broker --policy policy --socket socket --state {state} {options}"
         )
     }
 
@@ -82,7 +88,7 @@ impl Broker {
     }
 
     /// A file in its folder.
-    pub fn file(&self, name: &str) -> PathBuf {
+    pub fn file(&self, name: impl AsRef<Path>) -> PathBuf {
         self.folder.path().join(name)
     }
 
@@ -107,7 +113,7 @@ impl Broker {
 
     /// The details of the audit log's lines of one kind.
     pub fn audit(&self, event: &str) -> Vec<String> {
-        let text = fs::read_to_string(self.file("audit.log")).unwrap();
+        let text = fs::read_to_string(self.file(&self.state).join("audit.log")).unwrap();
         let lines = text
             .lines()
             .map(|line| serde_json::from_str::<Value>(line).unwrap());

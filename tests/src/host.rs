@@ -210,7 +210,7 @@ impl Drop for Setting {
 }
 
 /// Starts `script`, and returns once it has printed an empty line. Waiting for it closes its input.
-pub(crate) fn start_and_hold(script: &str) -> Child {
+pub fn start_and_hold(script: &str) -> Child {
     let mut child = shell(script)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

@@ -1,4 +1,4 @@
-//! A guest that throws random operations at its VMM, beside one that counts.
+//! Guests that throw random operations at their VMM.
 
 use std::fs;
 
@@ -48,5 +48,30 @@ pub fn does_no_harm(model: &str, thousands: usize) {
     assert!(
         rest.lines().all(|line| "loop 2000002".starts_with(line)),
         "{rest}"
+    );
+}
+
+/// Asserts that two vCPUs which race so many thousand times get to their end, or are stopped with
+/// a reason.
+pub fn races_do_no_harm(vpmu: &str, thousands: usize) {
+    let mut vm = Vm::start(&format!(
+        "--kernel $WORKLOADS/bare-racing --cpus 2 --memory 64M --vpmu={vpmu},counters=2 \
+         --append rounds{}",
+        ".".repeat(thousands),
+    ));
+    vm.read_to("racing");
+    let ended = vm.finish();
+    let reason = ended.summary["exit"]["reason"].as_str();
+    println!(
+        "{vpmu}: {reason:?}, {} interrupts",
+        ended.summary["interrupts"]
+    );
+    assert!(
+        matches!(
+            (ended.status, reason),
+            (Some(42), Some("exited")) | (Some(125), Some("triple-fault" | "error"))
+        ) && ended.stderr.len() < 32 << 10
+            && !ended.stderr.contains("panicked"),
+        "{ended:?}"
     );
 }

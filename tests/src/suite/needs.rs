@@ -35,6 +35,8 @@ pub enum Needs {
     OtherKernel,
     /// A lab with an AMD CPU.
     AmdLab,
+    /// A lab with that CPU's model number. On a server's, likwid wants the uncore's PCI devices.
+    DesktopSkylake,
 }
 
 static ANSWERS_RDPMC: LazyLock<bool> = LazyLock::new(|| answers_rdpmc().unwrap_or(false));
@@ -51,7 +53,15 @@ impl Needs {
                 Some("needs hardware counters")
             }
             Self::AmdLab if cpu::is_intel() => Some("needs an AMD CPU"),
-            Self::Lab | Self::AmdLab | Self::Rdpmc | Self::Module | Self::NoModule
+            Self::DesktopSkylake if std::arch::x86_64::__cpuid(1).eax != 0x506e3 => {
+                Some("needs signature=506e3")
+            }
+            Self::Lab
+            | Self::AmdLab
+            | Self::DesktopSkylake
+            | Self::Rdpmc
+            | Self::Module
+            | Self::NoModule
                 if Flavour::current().is_none() =>
             {
                 Some("needs a lab: set TALLYVM_TEST_LAB")

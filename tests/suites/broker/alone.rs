@@ -9,7 +9,8 @@ use tallyvm_tests::broker::Broker;
 use tallyvm_tests::host::{self, wait_for};
 use vpmu_lease::{Holder, Lease, Terms, Usage};
 
-const POLICY: &str = "[tenants.acme]\nusers = ['$ME']\ncounters = 4\nfleet_counters = 10\n";
+pub(crate) const POLICY: &str =
+    "[tenants.acme]\nusers = ['$ME']\ncounters = 4\nfleet_counters = 10\n";
 
 /// A VM that has run its counters for so many seconds, and taken as many samples.
 #[derive(Default)]

@@ -5,6 +5,7 @@
 mod alone;
 mod etcd;
 mod fleet;
+mod store;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -23,7 +24,7 @@ fn tool(name: &str) -> String {
 
 fn main() -> ExitCode {
     run_suite(Place::Outside, || {
-        tests![Needs::Nothing:
+        let mut tests = tests![Needs::Nothing:
             alone::refusals_name_their_limit,
             alone::changes_reach_running_leases,
             alone::a_bad_policy_leaves_the_old,
@@ -34,6 +35,9 @@ fn main() -> ExitCode {
             fleet::grants_never_pass_the_limit,
             fleet::policy_and_usage_are_shared,
             fleet::tls_needs_a_client_certificate,
-        ]
+            store::damage_is_refused_and_loss_is_told,
+        ];
+        tests.push(store::a_failing_disk_loses_nothing());
+        tests
     })
 }

@@ -1,7 +1,7 @@
 //! The `exact` source.
 
 use tallyvm_tests::Guest;
-use tallyvm_tests::perf::stat;
+use tallyvm_tests::perf::{stat, try_stat};
 
 pub(crate) fn the_loop_is_exact(guest: &mut Guest) {
     for _ in 0..3 {
@@ -15,6 +15,11 @@ pub(crate) fn the_loop_is_exact(guest: &mut Guest) {
         status["source"] == "exact" && status["estimated"] == false,
         "{status}"
     );
+}
+
+pub(crate) fn other_events_are_hidden(guest: &mut Guest) {
+    let counts = try_stat(guest, "cycles:u,branch-misses:u,branches:u", "loop");
+    assert_eq!(counts, [None, None, Some(1_000_000)]);
 }
 
 /// It is counted with its child, and so both are followed.

@@ -17,6 +17,7 @@ type Check = (&'static str, fn(&mut Guest));
 
 const INTEL: &[Check] = &[
     ("the_loop_is_exact", exact::the_loop_is_exact),
+    ("other_events_are_hidden", exact::other_events_are_hidden),
     (
         "our_trap_flag_never_shows",
         exact::our_trap_flag_never_shows,
@@ -30,6 +31,7 @@ const INTEL: &[Check] = &[
 ];
 const PARAVIRT: &[Check] = &[
     ("the_loop_is_exact", exact::the_loop_is_exact),
+    ("other_events_are_hidden", exact::other_events_are_hidden),
     ("overflows_are_precise", |guest| {
         drop(guest.sh("session overflows_precisely"))
     }),
@@ -52,7 +54,7 @@ fn main() -> ExitCode {
         let cache = Cache::open().unwrap();
         let mut tests = bare_metal::tests();
         tests.extend(for_each_kernel(|version, kernel| {
- let mut tests = Vec::new();
+            let mut tests = Vec::new();
             // A lab could not fetch the headers.
             kmod::GUEST.build(&cache, kernel).unwrap();
             let elf = kernel.elf(&cache).unwrap();
@@ -73,7 +75,7 @@ fn main() -> ExitCode {
                 };
                 tests.extend(checks.iter().map(test));
             }
- tests
+            tests
         }));
         let alone = |name, body: fn()| Test::new(name, Needs::Nothing, body);
         tests.push(alone(

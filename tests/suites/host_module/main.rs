@@ -35,6 +35,7 @@ fn main() -> ExitCode {
             sharing::earlier_events_keep_theirs,
             timing::totals_agree_with_the_kernels,
             timing::stat_and_record_show_steal_and_exits,
+            timing::stat_says_when_it_has_no_switches,
             lifetime::sigkill_frees_everything,
             lifetime::a_cpu_may_come_and_go,
             lifetime::unloads_only_when_unused,

@@ -104,3 +104,13 @@ pub(crate) fn stat_and_record_show_steal_and_exits() {
         .filter_map(|cell| cell.strip_suffix('s')?.parse::<f64>().ok());
     assert!((times.sum::<f64>() - sampled).abs() < 0.8, "{report}");
 }
+
+pub(crate) fn stat_says_when_it_has_no_switches() {
+    // For this VM the device is not the module's.
+    let hide = "unshare --mount sh -c 'mount --bind /dev/null /dev/vpmu-host; exec \"$@\"' -";
+    let mut vm = Vm::start_under(hide, "--kernel $WORKLOADS/bare --append spin");
+    vm.read_to("counters");
+    let said = host::sh(&format!("tallyvm stat {} --duration 0.5", vm.name()));
+    assert!(!said.contains("STOLEN"), "{said}");
+    assert_eq!(said.matches("switch records of").count(), 1, "{said}");
+}

@@ -51,6 +51,11 @@ fn main() -> ExitCode {
                 passes_a_terminal_through,
             ),
             Test::new(
+                "lab::its_death_leaves_a_summary",
+                Needs::Emulator,
+                its_death_leaves_a_summary,
+            ),
+            Test::new(
                 "lab::signals_leave_nothing",
                 Needs::Emulator,
                 signals_leave_nothing,
@@ -192,6 +197,22 @@ fn passes_a_terminal_through() {
     assert_eq!(vm.read_to("size").1, "31 97");
     vm.write(CTRL_C);
     assert_eq!(vm.finish().status, Some(130));
+}
+
+fn its_death_leaves_a_summary() {
+    let mut vm = Vm::bare("--lab always --vpmu=model=amd --append busy");
+    vm.read_to("loop");
+    // Only `ps` could tell that the tallyvm outside has seen the VM, and would make it look.
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    let is_emulator = |pid: &u32| host::sh(&format!("cat /proc/{pid}/comm")).starts_with("qemu");
+    let emulator = host::children(vm.pid()).into_iter().find(is_emulator);
+    host::sh(&format!("kill -KILL {}", emulator.unwrap()));
+    let ended = vm.finish();
+    let summary = &ended.summary;
+    assert!(
+        ended.status == Some(125) && summary["model"] == "amd" && summary["partial"] == true,
+        "{summary}"
+    );
 }
 
 fn signals_leave_nothing() {

@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
-use tallyvm_tests::perf::{host_stat, stat};
-use tallyvm_tests::{Guest, Vm};
+use tallyvm_tests::perf::{assert_near, host_stat, stat};
+use tallyvm_tests::{Guest, Vm, stock_kernel};
 
 const EVENTS: &str = "instructions:u,branches:u";
 
@@ -53,5 +53,38 @@ pub(crate) fn two_vcpus_beside_a_busy_vm(guest: &mut Guest) {
     assert_eq!(&stat(guest, EVENTS, "pair"), truth);
     for _ in 0..12 {
         assert_eq!(neighbour.read_to("loop").1, "2000002");
+    }
+}
+
+pub(crate) fn load_msr_driver(guest: &mut Guest) {
+    let modules = stock_kernel(&guest.sh("uname -r")).modules().unwrap();
+    guest.sh(&format!(
+        "[ -e /dev/cpu/0/msr ] || /sbin/insmod '{}'/kernel/arch/x86/kernel/msr.ko* allow_writes=on",
+        modules.display()
+    ));
+}
+
+/// It writes the MSRs itself, by what it knows of the CPU's model. It must run before any perf,
+/// which leaves the PMU switched on.
+pub(crate) fn likwid_counts(guest: &mut Guest) {
+    load_msr_driver(guest);
+    let events = match guest.ps()["model"] == "amd" {
+        true => ["RETIRED_INSTRUCTIONS:PMC0", "RETIRED_BRANCH_INSTR:PMC1"],
+        false => [
+            "INSTR_RETIRED_ANY:FIXC0",
+            "BR_INST_RETIRED_ALL_BRANCHES:PMC0",
+        ],
+    };
+    let csv = guest.sh(&format!(
+        "likwid-perfctr -M 0 -f -C 1 -O -g {} split 5",
+        events.join(",")
+    ));
+    // It counts all user mode on that CPU.
+    for (event, truth) in events.into_iter().zip([200_000_000, 100_000_000]) {
+        let row = csv
+            .lines()
+            .find_map(|line| line.strip_prefix(&event.replace(':', ",")));
+        let count = row.and_then(|row| row.split(',').nth(1)?.parse().ok());
+        assert_near(count.expect(&csv), truth, 5);
     }
 }

@@ -75,7 +75,13 @@ const SESSIONS: &[Check] = &[
     session!(Lab "refuses_bad_arguments"),
     session!(Counters "refuses_to_spy"),
     session!(Lab "survives_a_race"),
-    ("session::survives_reloads", Lab, survives_reloads),
+    ("session::survives_reloads", Lab, |guest| {
+        with_reloads(guest, "survives_reloads")
+    }),
+    ("session::stays_for_a_sibling", Lab, |guest| {
+        with_reloads(guest, "stays_for_a_sibling")
+    }),
+    ("session::clears_what_was_left", Lab, clears_what_was_left),
 ];
 
 pub(crate) fn tests() -> Vec<Test> {
@@ -272,9 +278,17 @@ fn examples_run(guest: &mut Guest) {
     assert!(in_rust.contains("overflow at 100"), "{in_rust}");
 }
 
-fn survives_reloads(guest: &mut Guest) {
+fn clears_what_was_left(guest: &mut Guest) {
+    guest.assert_clean_log();
+    counting::load_msr_driver(guest);
+    with_reloads(guest, "clears_what_was_left");
+    // It may have logged the NMI that nothing handled.
+    guest.sh("dmesg --clear");
+}
+
+fn with_reloads(guest: &mut Guest, check: &str) {
     let module = module_for(&guest.sh("uname -r"));
-    guest.sh(&format!("session survives_reloads {module}"));
+    guest.sh(&format!("session {check} {module}"));
 }
 
 /// The lab's own kernel has no paravirtual PMU.

@@ -4,7 +4,8 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 use tallyvm_tests::host::{self, assert_refused};
-use tallyvm_tests::{Guest, Vm};
+use tallyvm_tests::profile::Watcher;
+use tallyvm_tests::{Guest, Vm, branches};
 
 use crate::root::Root;
 
@@ -12,10 +13,13 @@ pub(crate) fn mistakes_are_refused() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().display();
     host::sh(&format!(
-        "cd {path}; : > empty; printf 'QFI\\373' > qcow; truncate -s 1M qcow raw"
+        "cd {path}; : > empty; printf 'QFI\\373\\0\\0\\0\\3' > qcow; printf 'QFI\\373' > raw
+         truncate -s 1M qcow raw"
     ));
     let _user = {
-        let mut vm = Vm::bare(&format!("--cpus 1 --append spin --disk {path}/raw,ro"));
+        let mut vm = Vm::bare(&format!(
+            "--cpus 1 --append spin --disk {path}/raw,ro --disk {path}/qcow,ro,format=raw"
+        ));
         vm.read_to("counters");
         vm
     };
@@ -23,7 +27,14 @@ pub(crate) fn mistakes_are_refused() {
         ("--disk missing", ["missing", "raw image"]),
         ("--disk .", ["neither a file", "raw image"]),
         ("--disk empty", ["is empty", "truncate"]),
-        ("--disk qcow", ["qcow2", "qemu-img"]),
+        (
+            "--disk qcow,ro",
+            ["qcow2 image; make it raw with `qemu-img", "`,format=raw`"],
+        ),
+        (
+            "--disk raw,ro --append root=254:1",
+            ["root=254:1", "PARTUUID="],
+        ),
         ("--disk raw", ["in use", ",ro"]),
         ("--disk empty --disk ./empty,ro", ["twice", "leave one"]),
         ("--disk raw,readonly", ["raw,readonly", "only `,ro`"]),
@@ -68,4 +79,48 @@ pub(crate) fn what_was_synced_outlives_sigkill() {
     );
     assert_eq!(host::sh(&found).trim(), sum);
     assert_eq!(fs::read(second).unwrap(), [b'x'; 4096]);
+}
+
+/// Each partition has a root, whose `/which` has its name. The first disk has a GPT.
+pub(crate) fn the_named_root_boots() {
+    const UUID: &str = "01234567-89AB-4CDE-8F01-23456789ABCD";
+    let root = Root::new();
+    let run = format!(
+        "cd {}; tallyvm run --cpus 1 --memory 256M --disk gpt --disk mbr",
+        root.file("").display()
+    );
+    host::sh(&format!(
+        r#"set -e; cd {}; PATH=$PATH:/sbin:/usr/sbin; truncate -s 20M gpt mbr
+        printf 'label: gpt\n,8M\nsize=8M, uuid={UUID}, name="slot é"' | sfdisk -q gpt
+        printf 'label: dos\nlabel-id: 0xc0ffee\n,8M\n,8M' | sfdisk -q mbr
+        make() {{ echo $1 > tree/which; mkfs.ext4 -qF -d tree -E offset=$(($3 << 20)) $4 $2 8M; }}
+        make vda1 gpt 1 '-L twin'; make vda2 gpt 9 '-L twin'
+        make vdb1 mbr 1 '-U {UUID}'; make vdb2 mbr 9 '-L Twin'"#,
+        root.file("").display()
+    ));
+    let boot = |name: &str| format!("{run} --append 'root={name}' -- /bin/busybox cat /which");
+    for (name, partition) in [
+        (&*format!("PARTUUID={UUID}"), "vda2\n"),
+        ("LABEL=Twin", "vdb2\n"),
+        (&format!("UUID={UUID}"), "vdb1\n"),
+        ("PARTLABEL=\"slot é\"", "vda2\n"),
+        ("PARTUUID=00c0ffee-02", "vdb2\n"),
+    ] {
+        assert_eq!(host::sh(&boot(name)), partition, "{name}");
+    }
+    assert_refused(&boot("LABEL=twin"), &["root=LABEL=twin", "vda1", "vda2"]);
+    assert_refused(&boot("LABEL=other"), &["root=LABEL=other", "\"Twin\""]);
+}
+
+pub(crate) fn a_trace_works_after_a_panic_and_a_reboot() {
+    let root = Root::new();
+    // A reset that comes sooner after a panic ends the VM.
+    let mut guest = root.boot("--cpus 1 --append panic=15");
+    let trace = format!("trace {} --duration 10m", guest.name());
+    let mut tracer = Watcher::start(&trace);
+    guest.write("echo c > /proc/sysrq-trigger\n");
+    guest.read_to("booted");
+    assert!(tracer.text().ends_with(" panic\n"));
+    let later = host::sh(&format!("tallyvm {trace} --branches 100 2>/dev/null"));
+    assert_eq!(branches::parse(&later, 2).len(), 100);
 }

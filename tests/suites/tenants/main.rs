@@ -21,6 +21,8 @@ fn main() -> ExitCode {
         tests.extend(tests![Needs::Lab:
             a_bare_kvm_loop_can_embed_the_vpmu,
             disks::what_was_synced_outlives_sigkill,
+            disks::the_named_root_boots,
+            disks::a_trace_works_after_a_panic_and_a_reboot,
             snapshots::registers_and_interrupts_go_along,
             snapshots::kvms_pmu_registers_do_not_matter,
             snapshots::what_cannot_run_is_refused,
@@ -31,6 +33,7 @@ fn main() -> ExitCode {
         ]);
         // A snapshot stays with its vendor.
         tests.extend(tests![Needs::AmdLab: snapshots::the_first_format_runs]);
+        tests.extend(tests![Needs::Module: snapshots::linux_counts_on_without_the_module]);
         let guest = "--vpmu --cpus 1";
         tests.extend([
             Test::in_guest(
@@ -46,6 +49,12 @@ fn main() -> ExitCode {
                 debuggers::gdb_watches,
             ),
             Test::in_guest(
+                "debuggers::a_linked_file_keeps_its_inode",
+                Needs::Lab,
+                guest,
+                debuggers::a_linked_file_keeps_its_inode,
+            ),
+            Test::in_guest(
                 "debuggers::rr_replays",
                 Needs::Lab,
                 guest,
@@ -57,6 +66,15 @@ fn main() -> ExitCode {
             tests.push(Test::new(&name, Needs::Lab, || {
                 hostile::does_no_harm(model, 10)
             }));
+            tests.push(Test::new(
+                &format!("{name}::races"),
+                Needs::Lab,
+                move || {
+                    for source in ["hardware", "exact"] {
+                        hostile::races_do_no_harm(&format!("model={model},source={source}"), 2);
+                    }
+                },
+            ));
         }
         tests
     })

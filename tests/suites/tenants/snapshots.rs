@@ -274,6 +274,10 @@ pub(crate) fn linux_counts_on_and_reboots() {
             &[cause, "to a new file"],
         );
     }
+    assert_refused(
+        &format!("tallyvm run --disk {saved}/disk0.img"),
+        &["own copy", "to a new file"],
+    );
     assert_exact(&mut guest);
     guest.write("poweroff -f\n");
     assert_eq!(guest.finish().summary["exit"]["reason"], "power-off");
@@ -297,6 +301,18 @@ pub(crate) fn linux_counts_on_and_reboots() {
     assert_exact(&mut guest);
     guest.write("echo c > /proc/sysrq-trigger\n");
     assert_eq!(guest.finish().summary["exit"]["reason"], "panic");
+}
+
+/// On AMD before Linux 6.9, only the module makes RDPMC fault.
+pub(crate) fn linux_counts_on_without_the_module() {
+    let root = Root::new();
+    let mut guest = root.boot("--vpmu=counters=2 --cpus 1 --append pti=on");
+    // So that the snapshot finds it in user mode.
+    guest.sh("while :; do :; done &");
+    let _none = host::Setting::no_reservation();
+    let mut guest = Guest::restored(migrate(&mut guest, &root.file(""), ""));
+    start_counting(&mut guest);
+    assert_exact(&mut guest);
 }
 
 pub(crate) fn paravirt_counts_on() {

@@ -2,7 +2,7 @@
  * Checks of /dev/vpmu, for root. Each says nothing, and exits with 0, if all is well.
  *
  *   session CHECK
- *   session survives_reloads MODULE
+ *   session CHECK MODULE               for those that unload the module
  *   session hold COUNT COMMAND...      runs the command while so many counters are allocated
  *   session trace FILE COMMAND...      writes the command's trace records to the file
  */
@@ -20,6 +20,11 @@ static const struct {
 	NAMED(keeps_a_trace_in_bounds), NAMED(overflows_precisely),
 };
 
+static const struct {
+	const char *name;
+	void (*run)(const char *module);
+} reloads[] = { NAMED(survives_reloads), NAMED(stays_for_a_sibling), NAMED(clears_what_was_left) };
+
 int main(int argc, char **argv)
 {
 	if (argc > 3 && !strcmp(argv[1], "hold")) {
@@ -30,9 +35,11 @@ int main(int argc, char **argv)
 		trace_command(argv[2], &argv[3]);
 		return 0;
 	}
-	if (argc == 3 && !strcmp(argv[1], "survives_reloads")) {
-		survives_reloads(argv[2]);
-		return 0;
+	for (size_t i = 0; argc == 3 && i < sizeof(reloads) / sizeof(*reloads); i++) {
+		if (!strcmp(argv[1], reloads[i].name)) {
+			reloads[i].run(argv[2]);
+			return 0;
+		}
 	}
 	for (size_t i = 0; argc == 2 && i < sizeof(checks) / sizeof(*checks); i++) {
 		if (!strcmp(argv[1], checks[i].name)) {

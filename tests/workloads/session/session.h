@@ -135,3 +135,4 @@ void keeps_to_the_supply(void), refuses_bad_arguments(void), refuses_to_spy(void
 void keeps_a_trace_in_bounds(void), overflows_precisely(void);
 void trace_command(const char *path, char **command);
 void survives_a_race(void), survives_reloads(const char *module);
+void stays_for_a_sibling(const char *module), clears_what_was_left(const char *module);

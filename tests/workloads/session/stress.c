@@ -1,4 +1,4 @@
-/* Races, kills and reloads. */
+/* Races and kills. */
 #include "session.h"
 
 #include <pthread.h>
@@ -122,24 +122,4 @@ void survives_a_race(void)
 	for (int i = 0; i < SHARED; i++)
 		close(shared[i]);
 	check_all_are_free();
-}
-
-/* This process has had hardware events, and perf looks at it on each switch, throughout. */
-void survives_reloads(const char *module)
-{
-	int file = open(module, O_RDONLY);
-
-	CHECK(file >= 0 && open_perf(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_TASK_CLOCK, 0) >= 0);
-	for (int round = 0; round < 50; round++) {
-		int session = open_session(), event;
-
-		FAILS(syscall(SYS_delete_module, "vpmu", O_NONBLOCK), EWOULDBLOCK);
-		event = open_perf(PERF_TYPE_HARDWARE, PERF_COUNT_HW_INSTRUCTIONS, 0);
-		CHECK(event >= 0 && !close(session));
-		FAILS(syscall(SYS_delete_module, "vpmu", O_NONBLOCK), EWOULDBLOCK);
-		CHECK(!close(event) && !syscall(SYS_delete_module, "vpmu", O_NONBLOCK));
-		FAILS(open_perf(PERF_TYPE_HARDWARE, PERF_COUNT_HW_INSTRUCTIONS, 0), ENOENT);
-		CHECK(!usleep(1000) && !syscall(SYS_finit_module, file, "", 0));
-		check_all_are_free();
-	}
 }
