@@ -50,7 +50,9 @@ pub fn stacks_are_whole(guest: &mut Guest) {
     let stacks = recorder.stacks();
 
     for (_, name) in TOWERS {
-        of_process(&stacks, name).assert_most_have(TOWER, 95.0);
+        // A process that is exiting has given its stack up.
+        let alive = of_process(&stacks, name).such_that(|stack| !stack.contains(";do_exit;"));
+        alive.assert_most_have(TOWER, 95.0);
     }
     let kernel = stacks.with(";guest-kernel;");
     let unnamed = kernel.such_that(|stack| stack.ends_with("];") && !stack.ends_with("kernel];"));

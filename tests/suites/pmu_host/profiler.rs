@@ -322,11 +322,14 @@ fn a_recorder_may_stall_or_die(guest: &mut Guest) {
         recorder.file().metadata().unwrap().permissions().mode() & 0o077,
         0
     );
-    recorder.signal(Signal::SIGSTOP);
-    guest.try_sh("timeout 8 tower U");
-    recorder.signal(Signal::SIGCONT);
     let report = format!("tallyvm report {}", recorder.file().display());
+    let mut seconds = 4;
     host::wait_for("the loss to show", || {
+        // A slow host takes longer to fill the ring.
+        seconds *= 2;
+        recorder.signal(Signal::SIGSTOP);
+        guest.try_sh(&format!("timeout {seconds} tower U"));
+        recorder.signal(Signal::SIGCONT);
         guest.sh("tower U 100");
         host::sh(&report).contains("fell behind")
     });
