@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use crate::cpu;
 
 /// Only a hang takes this long. No test depends on how fast anything is.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 const RESERVATION: &str = "/sys/module/vpmu_host/parameters/counters";
 
@@ -86,7 +86,7 @@ pub fn ps(name: &str) -> Option<Value> {
 pub fn wait_for(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting for {what}");
         thread::sleep(Duration::from_millis(200));
     }
 }
@@ -97,6 +97,13 @@ pub fn threads(pid: u32) -> impl Iterator<Item = PathBuf> {
         .into_iter()
         .flatten();
     listing.flatten().map(|entry| entry.path())
+}
+
+/// Those children of a VMM that have this name.
+pub fn helpers(pid: u32, name: &str) -> Vec<u32> {
+    let command = |child: &u32| fs::read(format!("/proc/{child}/cmdline")).unwrap();
+    let is_it = |child: &u32| command(child).starts_with(name.as_bytes());
+    children(pid).into_iter().filter(is_it).collect()
 }
 
 /// The processes that `pid` has started.

@@ -51,9 +51,8 @@ impl Quirks {
     pub(super) fn from_env() -> Result<Self, Error> {
         let fault = |text: &str| Some(FAULTS.iter().position(|name| *name == text)? + 1);
         let wrong = |name: &str, wanted: &str, text: String| {
-            Error::Setting(io::Error::other(format!(
-                "{name} must be {wanted}, not {text:?}"
-            )))
+            let why = format!("{name} must be {wanted}, not {text:?}");
+            Error::Spawn("the lab".into(), io::Error::other(why))
         };
         let faults = format!("one of {}", FAULTS.join(", "));
         let signatures = "EAX of CPUID leaf 1 in hexadecimal, such as 906a3";

@@ -16,7 +16,7 @@ use crate::kernel::modules;
 use crate::layout::{self, Layout, Share};
 use crate::session::{self, Handle, Outcome, Plan, Session, Symlink, User};
 use crate::{Cache, Kernel, initramfs, kernel};
-pub use bochs::{Error as IntelError, IntelModel};
+pub use bochs::IntelModel;
 use cpu::Quirks;
 use emulator::{Emulator, Machine};
 pub use qemu::Error as QemuError;
@@ -50,8 +50,6 @@ pub enum Error {
     #[error(transparent)]
     Initramfs(#[from] initramfs::Error),
     #[error(transparent)]
-    Intel(#[from] IntelError),
-    #[error(transparent)]
     Kernel(#[from] kernel::Error),
     #[error(transparent)]
     Layout(#[from] layout::Error),
@@ -59,6 +57,12 @@ pub enum Error {
     Qemu(#[from] QemuError),
     #[error(transparent)]
     Session(#[from] session::Error),
+}
+
+impl From<bochs::Error> for Error {
+    fn from(error: bochs::Error) -> Self {
+        QemuError::Spawn("Bochs".into(), io::Error::other(error)).into()
+    }
 }
 
 const MAX_CPUS: u32 = 64;

@@ -26,7 +26,7 @@ use crate::sys;
 /// How many events, or messages for the guest, may be waiting.
 const BACKLOG: usize = 64;
 /// How long the guest has to acknowledge a signal before the next one ends the session.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 /// How long output may take to drain once a forwarded signal has killed the command.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
@@ -253,7 +253,7 @@ impl Session {
                         Event::Signal(signal) => signal,
                         _ => SIGINT,
                     };
-                    let hung = unanswered_since.is_some_and(|since| since.elapsed() > PATIENCE);
+                    let hung = unanswered_since.is_some_and(|since| since.elapsed() > TIMEOUT);
                     if !started || hung || outcome.is_some() {
                         return Ok(Outcome::Interrupted(signal));
                     }

@@ -231,9 +231,18 @@ fn measure(name: &str, vmm: &str, results: &mut Results) {
     };
     results.add(name, "launch", &[launch; 2]);
     if name == "amd" {
-        let servers = host::children(subject.pid()).into_iter().map(own_memory);
-        let memory =
-            json!({ "vmm": own_memory(subject.pid()), "file_servers": Vec::from_iter(servers) });
+        let of = |name| {
+            Vec::from_iter(
+                host::helpers(subject.pid(), name)
+                    .into_iter()
+                    .map(own_memory),
+            )
+        };
+        let memory = json!({
+            "vmm": own_memory(subject.pid()),
+            "file_servers": of("tallyvm-share"),
+            "profiler": of("tallyvm-profiler"),
+        });
         println!("{name:14} KiB beyond guest RAM: {memory}");
         results.json[name]["memory_kib"] = memory;
     }

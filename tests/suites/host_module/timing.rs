@@ -10,7 +10,7 @@ use tallyvm_tests::cpu::wrmsr_exit;
 use tallyvm_tests::perf::assert_near;
 use tallyvm_tests::{Vm, host};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) fn totals_agree_with_the_kernels() {
     // Most of the first one's time is the guest's, and most of the second's is not.
@@ -19,9 +19,9 @@ pub(crate) fn totals_agree_with_the_kernels() {
         vm.read_to("counters");
         let control = control::running().unwrap().pop().unwrap();
         let (mut stream, _) = control.connect().unwrap();
-        control::exchange(&stream, &Request::Switches, PATIENCE).unwrap();
+        control::exchange(&stream, &Request::Switches, TIMEOUT).unwrap();
         let mut read = || {
-            let Ok(Response::Vcpus { vcpus }) = control.ask(&Request::Vcpus, PATIENCE) else {
+            let Ok(Response::Vcpus { vcpus }) = control.ask(&Request::Vcpus, TIMEOUT) else {
                 panic!("no statistics");
             };
             stream.write_all(&[0]).unwrap();

@@ -160,7 +160,10 @@ fn stop_and_timeout() {
 fn a_dead_file_server_is_an_error() {
     let mut vm = Vm::bare("--share . --append busy");
     vm.read_to("counters");
-    host::sh(&format!("kill -KILL {}", host::children(vm.pid())[0]));
+    host::sh(&format!(
+        "kill -KILL {}",
+        host::helpers(vm.pid(), "tallyvm-share")[0]
+    ));
     let ended = vm.finish();
     assert!(
         ended.status == Some(125) && ended.stderr.contains("`share0`"),

@@ -4,6 +4,7 @@
 
 mod debuggers;
 mod disks;
+mod embedding;
 mod root;
 mod snapshots;
 
@@ -19,7 +20,8 @@ fn main() -> ExitCode {
             snapshots::a_guest_with_a_share_has_none,
         ];
         tests.extend(tests![Needs::Lab:
-            a_bare_kvm_loop_can_embed_the_vpmu,
+            embedding::a_bare_kvm_loop_counts,
+            embedding::the_example_vmm_counts_and_samples,
             disks::what_was_synced_outlives_sigkill,
             disks::the_named_root_boots,
             disks::a_trace_works_after_a_panic_and_a_reboot,
@@ -78,10 +80,6 @@ fn main() -> ExitCode {
         }
         tests
     })
-}
-
-fn a_bare_kvm_loop_can_embed_the_vpmu() {
-    assert_eq!(host::sh(env!("CARGO_BIN_EXE_embed")), "2002 instructions\n");
 }
 
 fn every_thread_is_jailed(guest: &mut tallyvm_tests::Guest) {

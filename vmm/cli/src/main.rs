@@ -7,9 +7,11 @@ mod logger;
 mod manuals;
 mod places;
 mod process;
+mod profiler;
 mod ps;
 mod quota;
 mod record;
+mod remedy;
 mod report;
 mod run;
 mod snapshot;
@@ -27,7 +29,7 @@ mod vms;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// How `run` and `lab` report a failure of their own, as `env` and `timeout` do.
 const OWN_FAILURE: u8 = 125;
@@ -64,12 +66,21 @@ enum Command {
     Broker(broker::Args),
     /// Show and change tenants' limits, and show what they have used
     Quota(quota::Args),
-    /// Say what this host can do, and how to mend each lack
+    /// Check this host and suggest fixes
     Doctor(doctor::Args),
     /// Run a command on an emulated KVM host
     Lab(lab::Args),
     /// Write the man pages and shell completions into a folder, such as /usr/local/share
     Manuals(manuals::Args),
+}
+
+fn parse() -> Result<Cli, clap::Error> {
+    let matches = Cli::command().try_get_matches()?;
+    let mut cli = Cli::from_arg_matches(&matches)?;
+    if let (Command::Run(args), Some((_, matches))) = (&mut cli.command, matches.subcommand()) {
+        args.note_typed(matches);
+    }
+    Ok(cli)
 }
 
 fn main() -> ExitCode {
@@ -80,6 +91,12 @@ fn main() -> ExitCode {
         tallyvm_share::main()
     }
     logger::install();
+    if profiler::is_profiler() {
+        return profiler::main().unwrap_or_else(|error| {
+            log::error!("{}", remedy::describe(&error));
+            ExitCode::FAILURE
+        });
+    }
 
     // These two pass a command's exit status on, so the usual 1 and 2 are not theirs to use.
     let wraps_a_command = std::env::args_os()
@@ -91,7 +108,7 @@ fn main() -> ExitCode {
         log::error!("{advice}");
         return failure(2);
     }
-    let cli = match Cli::try_parse() {
+    let cli = match parse() {
         Ok(cli) => cli,
         Err(error) => match error.to_string().strip_prefix("error: ") {
             Some(message) => {
@@ -119,7 +136,7 @@ fn main() -> ExitCode {
         Command::Manuals(args) => manuals::run(&args, Cli::command()),
     };
     result.unwrap_or_else(|error| {
-        log::error!("{error:#}");
+        log::error!("{}", remedy::describe(&error));
         failure(1)
     })
 }

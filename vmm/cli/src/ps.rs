@@ -14,7 +14,7 @@ use crate::text;
 use crate::units::{format_size, format_uptime};
 
 const JSON_VERSION: u32 = 1;
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// VMs are asked in parallel, so that the silent ones do not each add their timeout.
 const ASKED_AT_ONCE: usize = 64;
 const HEADINGS: [&str; 11] = [
@@ -77,7 +77,7 @@ impl Row {
     /// Returns nothing for a VM that has ended meanwhile.
     fn ask(vm: &Vm) -> Option<Self> {
         let pid = vm.pid().ok().map(|pid| pid.as_raw());
-        let status = match vm.ask(&Request::Status, PATIENCE) {
+        let status = match vm.ask(&Request::Status, TIMEOUT) {
             Ok(Response::Status(status)) => Some(status),
             _ => None,
         };

@@ -14,7 +14,7 @@ use tallyvm_machine::snapshot::{self, Destination};
 use crate::{stop, vms};
 
 /// How long a guest stands still for a writer that has stopped, and the other way round.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -36,7 +36,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let take = || {
         let copies_disks = !args.stop;
         let (_, mut stream, _) = vms::call(&vm, &Request::Snapshot { copies_disks })?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         snapshot::receive(&mut BufReader::new(&stream), destination)?;
         anyhow::Ok(if args.stop {
             stream.write_all(&[0])
@@ -57,10 +57,10 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
 
 pub(crate) fn serve(machine: Handle, copies_disks: bool) -> anyhow::Result<Answer> {
     machine.may_snapshot()?;
-    Ok(Answer::with_sequel(Response::Done, move |mut client| {
-        let _ = client.set_write_timeout(Some(PATIENCE));
+    Ok(Answer::with_stream(Response::Done, move |mut client| {
+        let _ = client.set_write_timeout(Some(TIMEOUT));
         // The client may have much to sync.
-        let _ = client.set_read_timeout(Some(5 * PATIENCE));
+        let _ = client.set_read_timeout(Some(5 * TIMEOUT));
         let stop_if_told = |client: &mut UnixStream| {
             if client.read_exact(&mut [0]).is_ok() {
                 machine.stop();

@@ -47,12 +47,12 @@ fn ask(vm: &Vm) -> anyhow::Result<()> {
     }
 }
 
-pub(crate) fn await_end(vm: &Vm, patience: Duration) -> anyhow::Result<()> {
-    let deadline = Instant::now() + patience;
+pub(crate) fn await_end(vm: &Vm, timeout: Duration) -> anyhow::Result<()> {
+    let deadline = Instant::now() + timeout;
     while vm.is_alive() {
         if Instant::now() > deadline {
             let pid = vm.pid().map_or("PID".into(), |pid| pid.to_string());
-            bail!("it is still there after {patience:?}; `kill -KILL {pid}` ends it");
+            bail!("it is still there after {timeout:?}; `kill -KILL {pid}` ends it");
         }
         thread::sleep(Duration::from_millis(10));
     }

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use tallyvm_machine::Handle;
 use tallyvm_machine::control::{self, Answer, Name, Request, Response, Vm};
-use vpmu_capture::{OWN_THREADS, SwitchMeter};
+use vpmu_capture::OWN_THREADS;
 use vpmu_profile::recording::Switches;
-use vpmu_source::HostModule;
+use vpmu_source::{HostModule, SwitchCounter};
 
 use crate::vms;
 
@@ -22,7 +22,7 @@ const TIME_TO_ANSWER: Duration = Duration::from_secs(3);
 /// The VM's side.
 pub(crate) fn serve(machine: &Handle) -> anyhow::Result<Answer> {
     let meters = machine.switches()?;
-    Ok(Answer::with_sequel(Response::Done, move |client| {
+    Ok(Answer::with_stream(Response::Done, move |client| {
         let own_thread = thread::Builder::new().name(OWN_THREADS.into());
         if let Ok(thread) = own_thread.spawn(move || answer(meters, &client)) {
             let _ = thread.join();
@@ -30,16 +30,16 @@ pub(crate) fn serve(machine: &Handle) -> anyhow::Result<Answer> {
     }))
 }
 
-fn answer(mut meters: Vec<SwitchMeter>, mut client: &UnixStream) -> Option<()> {
+fn answer(mut meters: Vec<SwitchCounter>, mut client: &UnixStream) -> Option<()> {
     client.set_read_timeout(Some(BETWEEN_POLLS)).ok()?;
     loop {
         match client.read(&mut [0]).map_err(|error| error.kind()) {
             Err(ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
-                meters.iter_mut().for_each(SwitchMeter::poll)
+                meters.iter_mut().for_each(SwitchCounter::poll)
             }
             Ok(0) | Err(_) => return None,
             Ok(_) => {
-                let totals: Vec<_> = meters.iter_mut().map(SwitchMeter::read).collect();
+                let totals: Vec<_> = meters.iter_mut().map(SwitchCounter::read).collect();
                 control::send(&mut client, &totals).ok()?;
             }
         }

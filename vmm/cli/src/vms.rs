@@ -17,7 +17,7 @@ use crate::ps::user_name;
 use crate::text::inert;
 
 /// An emulated VM takes seconds to learn its guest's kernel.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 const TIME_FOR_STATUS: Duration = Duration::from_secs(5);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
 
@@ -39,10 +39,10 @@ pub(crate) fn find(name: &Name) -> anyhow::Result<Vm> {
         .with_context(|| format!("no VM named {name} is running; `tallyvm ps` lists them"))
 }
 
-/// Makes a request, and keeps the connection for its sequel. A refusal is an error.
+/// Makes a request, and keeps the connection for its stream. A refusal is an error.
 pub(crate) fn call(vm: &Vm, request: &Request) -> anyhow::Result<(Response, UnixStream, Pid)> {
     let (stream, vmm) = vm.connect()?;
-    match control::exchange(&stream, request, PATIENCE) {
+    match control::exchange(&stream, request, TIMEOUT) {
         Ok(Response::Refused { reason }) => bail!("{}", inert(&reason)),
         Ok(response) => Ok((response, stream, vmm)),
         Err(error) => bail!("{}", inert(&format!("{:#}", anyhow!(error)))),

@@ -9,6 +9,36 @@ const KVM: u32 = 0xae;
 const PERF: u32 = b'$' as u32;
 const HOST_MODULE: u32 = 0xbd;
 
+/// KVM's ioctls that a vCPU's thread makes, by number, with the most frequent first.
+#[rustfmt::skip]
+const KVM_FOR_A_VCPU: &[u32] = &[
+    0x80,       // RUN
+    0x81, 0x82, // GET_REGS, SET_REGS
+    0x83, 0x84, // GET_SREGS, SET_SREGS
+    0x8e, 0x8f, // GET_LAPIC, SET_LAPIC
+    0x9a,       // NMI
+    0x9b,       // SET_GUEST_DEBUG
+    0x9f, 0xa0, // GET_VCPU_EVENTS, SET_VCPU_EVENTS; on a VM, GET_PIT2, SET_PIT2
+    0x88, 0x89, // GET_MSRS, SET_MSRS
+    0x98, 0x99, // GET_MP_STATE, SET_MP_STATE
+    0xa1, 0xa2, // GET_DEBUGREGS, SET_DEBUGREGS
+    0xa4, 0xa5, // GET_XSAVE, SET_XSAVE; on a VM, the second is SIGNAL_MSI
+    0xa6, 0xa7, // GET_XCRS, SET_XCRS
+    0xad,       // KVMCLOCK_CTRL
+    0xce,       // GET_STATS_FD
+    0x6a,       // SET_GSI_ROUTING, as the guest sets its devices up
+    0x76, 0x79, // IRQFD, IOEVENTFD, likewise
+];
+/// Those that the VMM needs besides: to start a vCPU, and for snapshots, reboots and quotas.
+#[rustfmt::skip]
+const KVM_FOR_THE_VMM: &[u32] = &[
+    0xa3,       // GET_TSC_KHZ
+    0x61,       // IRQ_LINE
+    0x62, 0x63, // GET_IRQCHIP, SET_IRQCHIP
+    0x7b, 0x7c, // SET_CLOCK, GET_CLOCK
+    0xb2,       // SET_PMU_EVENT_FILTER
+];
+
 /// To allocate, wait, log and end.
 #[rustfmt::skip]
 const ANY_THREAD: &[c_long] = &[
@@ -32,13 +62,18 @@ const ANY_PROCESS: &[c_long] = &[
     SYS_readlink, SYS_readlinkat, SYS_rseq, SYS_rt_sigaction, SYS_sched_getaffinity,
     SYS_set_robust_list, SYS_unlinkat,
 ];
-/// Most are for the control socket and the profiler; the last few for the way out.
+/// Most are for the control socket and the lease; the last few are for ending.
 #[rustfmt::skip]
 const VMM: &[c_long] = &[
     SYS_accept4, SYS_bind, SYS_connect, SYS_getcwd, SYS_getpgrp, SYS_getsockopt, SYS_listen,
-    SYS_perf_event_open, SYS_pipe2, SYS_prlimit64, SYS_sched_setaffinity, SYS_seccomp,
+    SYS_pipe2, SYS_prlimit64, SYS_sched_setaffinity, SYS_seccomp,
     SYS_setsockopt, SYS_socketpair, SYS_timer_create, SYS_uname, SYS_copy_file_range, SYS_sendfile,
     SYS_splice, SYS_kill, SYS_rename, SYS_rmdir, SYS_unlink, SYS_wait4,
+];
+#[rustfmt::skip]
+const PROFILER: &[c_long] = &[
+    SYS_connect, SYS_fcntl, SYS_getcwd, SYS_getsockopt, SYS_lseek, SYS_perf_event_open, SYS_pread64,
+    SYS_prlimit64, SYS_sched_setaffinity, SYS_setsockopt, SYS_statx, SYS_uname,
 ];
 #[rustfmt::skip]
 const FILE_SERVER: &[c_long] = &[
@@ -71,40 +106,58 @@ fn prctl(option: c_int) -> Call {
     Call(SYS_prctl, vec![equal(0, option)])
 }
 
+/// For KVM and the vPMU's sources. A filter tries them in this order.
+fn of_a_vcpu(more_of_kvm: &[u32]) -> Vec<Call> {
+    let kvm = |&number: &u32| {
+        Call(
+            SYS_ioctl,
+            vec![masked(1, 0xffff, (KVM << 8 | number) as c_int)],
+        )
+    };
+    let mut calls = Vec::from_iter(KVM_FOR_A_VCPU.iter().chain(more_of_kvm).map(kvm));
+    calls.insert(1, ioctls_of(PERF));
+    calls.push(ioctls_of(HOST_MODULE));
+    // On the calling thread.
+    calls.push(Call(SYS_perf_event_open, vec![equal(1, 0), equal(2, -1)]));
+    calls
+}
+
+fn only_threads() -> Call {
+    Call(SYS_clone, vec![masked(0, CLONE_THREAD, CLONE_THREAD)])
+}
+
+/// To start threads, open files that exist, and use Unix sockets.
+fn of_a_client() -> [Call; 5] {
+    let creates = O_CREAT | O_TRUNC | O_TMPFILE & !O_DIRECTORY;
+    [
+        only_threads(),
+        prctl(PR_SET_NAME),
+        ioctl(FIONBIO),
+        Call(SYS_openat, vec![masked(2, creates, 0)]),
+        Call(SYS_socket, vec![equal(0, AF_UNIX)]),
+    ]
+}
+
+pub(crate) fn of_the_profiler() -> Vec<Call> {
+    let limited = of_a_client().into_iter().chain([ioctls_of(PERF)]);
+    with_the_basics(&[EVENT_LOOP, ANY_PROCESS, PROFILER], limited.collect())
+}
+
 pub(crate) fn of(role: Role) -> Vec<Call> {
-    let only_threads = || Call(SYS_clone, vec![masked(0, CLONE_THREAD, CLONE_THREAD)]);
     let (whole, limited): (&[&[c_long]], _) = match role {
-        Role::Vcpu => (
-            &[VCPU],
-            vec![
-                ioctls_of(KVM),
-                ioctls_of(PERF),
-                ioctls_of(HOST_MODULE),
-                // On the calling thread.
-                Call(SYS_perf_event_open, vec![equal(1, 0), equal(2, -1)]),
-            ],
-        ),
+        Role::Vcpu => (&[VCPU], of_a_vcpu(&[])),
         Role::EventLoop => (&[EVENT_LOOP], Vec::new()),
         Role::Disk => (&[DISK], Vec::new()),
-        Role::Vmm => (
-            &[VCPU, EVENT_LOOP, DISK, ANY_PROCESS, VMM],
-            vec![
-                ioctls_of(KVM),
-                ioctls_of(PERF),
-                ioctls_of(HOST_MODULE),
-                ioctl(FIONBIO),
+        Role::Vmm => {
+            let mut limited = of_a_vcpu(KVM_FOR_THE_VMM);
+            limited.extend(of_a_client());
+            limited.extend([
                 ioctl(TIOCGPGRP),
                 ioctl(TIOCGWINSZ),
-                only_threads(),
-                prctl(PR_SET_NAME),
                 prctl(PR_SET_NO_NEW_PRIVS),
-                Call(
-                    SYS_openat,
-                    vec![masked(2, O_CREAT | O_TRUNC | O_TMPFILE & !O_DIRECTORY, 0)],
-                ),
-                Call(SYS_socket, vec![equal(0, AF_UNIX)]),
-            ],
-        ),
+            ]);
+            (&[VCPU, EVENT_LOOP, DISK, ANY_PROCESS, VMM], limited)
+        }
         Role::FileServer => (
             &[
                 EVENT_LOOP,
@@ -116,6 +169,11 @@ pub(crate) fn of(role: Role) -> Vec<Call> {
             vec![only_threads(), prctl(PR_SET_NAME)],
         ),
     };
+    with_the_basics(whole, limited)
+}
+
+/// Calls that are allowed `whole`, those whose arguments are `limited`, and what any thread needs.
+fn with_the_basics(whole: &[&[c_long]], limited: Vec<Call>) -> Vec<Call> {
     let whole = [ANY_THREAD, TALKING]
         .into_iter()
         .chain(whole.iter().copied());

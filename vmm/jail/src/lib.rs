@@ -1,4 +1,4 @@
-//! Seccomp filters for the processes and threads that a guest can reach.
+//! Seccomp filters, and Landlock rules, for the processes and threads that a guest can reach.
 //!
 //! A process [enters](enter) its role for all its threads, and a thread may then narrow its own.
 //! Any other call fails with `ENOSYS`. Killing instead would let a new C library's harmless probe
@@ -9,6 +9,7 @@
 compile_error!("the filters list the system calls of glibc; build for x86_64-unknown-linux-gnu");
 
 mod calls;
+mod files;
 
 use std::collections::BTreeMap;
 
@@ -17,9 +18,11 @@ use seccompiler::{
     SeccompRule, TargetArch,
 };
 
+pub use files::{Access, ConfineError, confine_files};
+
 /// The kernel would not take a filter.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot install a seccomp filter ({0}); --no-jail does without")]
+#[error("cannot install a seccomp filter ({0})")]
 pub struct Error(seccompiler::Error);
 
 /// What a process or a thread is for.
@@ -57,6 +60,12 @@ pub fn enter(role: Role) -> Result<(), Error> {
         Role::Vcpu | Role::EventLoop | Role::Disk => seccompiler::apply_filter(&program),
     }
     .map_err(Error)
+}
+
+/// The same as [`enter`] for a VM's profiler process, which reads files that the guest chooses.
+pub fn enter_as_profiler() -> Result<(), Error> {
+    let program = compile(calls::of_the_profiler()).map_err(|error| Error(error.into()))?;
+    seccompiler::apply_filter_all_threads(&program).map_err(Error)
 }
 
 fn compile(calls: Vec<Call>) -> Result<BpfProgram, seccompiler::BackendError> {
@@ -120,6 +129,25 @@ mod tests {
         for role in [Role::Vcpu, Role::EventLoop, Role::Disk] {
             assert_eq!(abilities(role), ["write"], "{role:?}");
         }
+    }
+
+    #[test]
+    #[allow(unsafe_code)]
+    fn a_vcpu_has_only_the_kvm_ioctls_that_it_needs() {
+        const KVM_RUN: libc::c_ulong = 0xae80;
+        const KVM_SET_USER_MEMORY_REGION: libc::c_ulong = 0x4020_ae46;
+        let errors = thread::spawn(|| {
+            seccompiler::apply_filter(&compile(calls::of(Role::Vcpu)).unwrap()).unwrap();
+            [KVM_RUN, KVM_SET_USER_MEMORY_REGION].map(|request| {
+                // SAFETY: no descriptor has that number.
+                unsafe { libc::ioctl(-1, request, 0) };
+                io::Error::last_os_error().raw_os_error()
+            })
+        });
+        assert_eq!(
+            errors.join().unwrap(),
+            [libc::EBADF, libc::ENOSYS].map(Some)
+        );
     }
 
     #[test]

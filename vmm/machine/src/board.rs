@@ -5,18 +5,15 @@ use std::sync::{Arc, Mutex};
 use kvm_ioctls::VmFd;
 use tallyvm_jail::Role;
 use vpmu_core::Cpuid;
+use vpmu_kvm::VmPmu;
 
 use crate::boot::Boot;
 use crate::devices::virtio::{Block, Net};
 use crate::devices::{Bus, BusState, chipset};
 use crate::ending::Ending;
 use crate::error::{Error, Result};
-use crate::feed::Feeds;
-use crate::follow::Traces;
 use crate::memory::Memory;
-use crate::patch::Hooks;
-use crate::tenancy::Tenancy;
-use crate::{vcpu, vpmu};
+use crate::vcpu_state;
 
 pub(crate) struct Board {
     pub(crate) is_linux: bool,
@@ -26,9 +23,6 @@ pub(crate) struct Board {
     pub(crate) tsc_khz: u32,
     /// The registers that hold a vCPU's state.
     pub(crate) msrs: Vec<u32>,
-    pub(crate) hooks: Arc<Hooks>,
-    pub(crate) feeds: Arc<Feeds>,
-    pub(crate) traces: Arc<Traces>,
     pub(crate) vm: Arc<VmFd>,
     pub(crate) memory: Memory,
     pub(crate) bus: Bus,
@@ -36,8 +30,7 @@ pub(crate) struct Board {
     pub(crate) nets: Vec<Arc<Mutex<Net>>>,
     /// Whether part of the guest's state is outside: in a file server, or in a session.
     pub(crate) is_tied_to_host: bool,
-    pub(crate) vpmu: Option<Arc<vpmu::Shared>>,
-    pub(crate) tenancy: Option<Tenancy>,
+    pub(crate) pmu: Arc<VmPmu>,
     pub(crate) ending: Arc<Ending>,
     pub(crate) on_reset: Option<Box<dyn Fn() + Send + Sync>>,
     /// There if `on_reset` is.
@@ -47,7 +40,7 @@ pub(crate) struct Board {
 
 /// The state in which a machine starts to boot.
 pub(crate) struct PowerOn {
-    pub(crate) vcpus: Vec<vcpu::state::State>,
+    pub(crate) vcpus: Vec<vcpu_state::State>,
     pub(crate) chipset: chipset::State,
     pub(crate) bus: BusState,
 }

@@ -1,4 +1,4 @@
-//! What a machine is made of, and how it can end.
+//! What a machine is made of.
 
 use std::io::Write;
 use std::os::fd::OwnedFd;
@@ -10,14 +10,11 @@ use vpmu_lease::Lease;
 
 use crate::devices::virtio::{Disk, Tap};
 use crate::snapshot::Snapshot;
-use crate::vpmu::VpmuOptions;
-
-/// The most vCPUs that a machine can have.
-pub const MAX_CPUS: u8 = 64;
+use crate::vpmu_options::VpmuOptions;
 
 /// What a machine is made of.
 pub struct Config {
-    /// From 1 to [`MAX_CPUS`].
+    /// From 1 to [`MAX_CPUS`](crate::MAX_CPUS).
     pub cpus: u8,
     /// RAM in bytes, rounded up to a whole MiB.
     pub memory: u64,
@@ -59,21 +56,4 @@ pub struct Share {
     pub tag: String,
     /// A vhost-user connection to its file server.
     pub backend: UnixStream,
-}
-
-/// Why a machine ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Exit {
-    /// The guest powered off.
-    PowerOff,
-    /// The guest asked for a reset, as Linux does after a panic.
-    Reset,
-    /// A vCPU faulted while it delivered a double fault.
-    TripleFault,
-    /// The guest wrote this to port 0xf4.
-    Code(u8),
-    /// [`Handle::stop`](crate::Handle::stop) was called.
-    Stopped,
-    /// The vPMU suffered a loss under `on-loss=fail`.
-    CounterLoss,
 }

@@ -1,12 +1,13 @@
 //! The CPUID table: what KVM supports, as one socket of single-threaded cores.
 
-use kvm_bindings::{
-    CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
-};
+use kvm_bindings::CpuId;
 use kvm_ioctls::{Cap, Kvm};
 use vpmu_core::{Cpuid, Leaf};
 
-use crate::error::{Context, Result};
+use crate::error::Result;
+
+/// The most vCPUs that a machine can have.
+pub const MAX_CPUS: u8 = 64;
 
 const FEATURES: u32 = 1;
 const INTEL_CACHES: u32 = 4;
@@ -33,24 +34,9 @@ const EAX_AMX_FP16: u32 = 1 << 21;
 const EDX_AMX_COMPLEX: u32 = 1 << 8;
 const XCR0_AMX: u32 = 0b11 << 17;
 
-/// What every vCPU has in common, with KVM's own PMU or with none.
-pub(crate) fn supported(kvm: &Kvm, is_native: bool) -> Result<Cpuid> {
-    let table = kvm
-        .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
-        .to("read KVM's CPUID")?;
-    let leaves = table.as_slice().iter().map(|entry| Leaf {
-        function: entry.function,
-        index: (entry.flags & KVM_CPUID_FLAG_SIGNIFCANT_INDEX != 0).then_some(entry.index),
-        eax: entry.eax,
-        ebx: entry.ebx,
-        ecx: entry.ecx,
-        edx: entry.edx,
-    });
-    let mut cpuid = Cpuid(leaves.collect());
-    if !is_native {
-        cpuid.hide_pmu();
-    }
-    crate::patch::hide_conflicting_features(&mut cpuid);
+/// What every vCPU has in common, before the vPMU edits it.
+pub(crate) fn supported(kvm: &Kvm) -> Result<Cpuid> {
+    let mut cpuid = vpmu_kvm::cpuid::supported(kvm)?;
     hide_unusable(&mut cpuid);
     cpuid.leaf(FEATURES).ecx |= ECX_HYPERVISOR;
     if kvm.check_extension(Cap::TscDeadlineTimer) {
@@ -88,18 +74,7 @@ pub(crate) fn hide_unusable(cpuid: &mut Cpuid) {
 pub(crate) fn for_vcpu(common: &Cpuid, id: u8, count: u8) -> Result<CpuId> {
     let mut cpuid = common.clone();
     set_topology(&mut cpuid, id.into(), count.into());
-    let entry = |leaf: &Leaf| kvm_cpuid_entry2 {
-        function: leaf.function,
-        index: leaf.index.unwrap_or(0),
-        flags: leaf.index.map_or(0, |_| KVM_CPUID_FLAG_SIGNIFCANT_INDEX),
-        eax: leaf.eax,
-        ebx: leaf.ebx,
-        ecx: leaf.ecx,
-        edx: leaf.edx,
-        ..Default::default()
-    };
-    let entries: Vec<_> = cpuid.0.iter().map(entry).collect();
-    CpuId::from_entries(&entries).to("build the CPUID table")
+    Ok(vpmu_kvm::cpuid::to_kvm(&cpuid)?)
 }
 
 fn set_topology(cpuid: &mut Cpuid, id: u32, count: u32) {

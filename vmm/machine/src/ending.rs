@@ -7,9 +7,25 @@ use std::sync::{Arc, Mutex};
 use event_manager::{EventOps, EventSet, EventSubscriber, Events, MutEventSubscriber};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 
-use crate::config::Exit;
-use crate::devices::lock;
 use crate::error::{Context, Error, Result};
+use crate::sync::lock;
+
+/// Why a machine ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// The guest powered off.
+    PowerOff,
+    /// The guest asked for a reset, as Linux does after a panic.
+    Reset,
+    /// A vCPU faulted while it delivered a double fault.
+    TripleFault,
+    /// The guest wrote this to port 0xf4.
+    Code(u8),
+    /// [`Handle::stop`](crate::Handle::stop) was called.
+    Stopped,
+    /// The vPMU suffered a loss under `on-loss=fail`.
+    CounterLoss,
+}
 
 /// How a machine ends. The first to say so decides.
 pub(crate) struct Ending {
@@ -23,7 +39,7 @@ impl Ending {
         Ok(Arc::new(Self {
             reached: AtomicBool::new(false),
             outcome: Mutex::new(None),
-            bell: EventFd::new(EFD_CLOEXEC).to("create an eventfd")?,
+            bell: EventFd::new(EFD_CLOEXEC).context("create an eventfd")?,
         }))
     }
 

@@ -19,11 +19,9 @@ use vpmu_source::Exact;
 use zerocopy::IntoBytes;
 
 use crate::boot::Boot;
-use crate::devices::virtio::{Block, Net, Rng};
+use crate::devices::virtio::{Block, Disk, Net, Rng, Tap};
 use crate::memory::{self, MIB};
 use crate::snapshot::{self, Snapshot};
-use crate::vpmu::PmuState;
-use crate::{Disk, Tap};
 
 /// Each queue has its descriptors, and then its two rings.
 const QUEUE_SPACING: u64 = 0x100;
@@ -154,9 +152,8 @@ pub fn snapshot(folder: &Path) {
     if let Ok(memory) = memory::allocate(snapshot.memory().min(64 * MIB)) {
         let _ = snapshot.load_memory(&memory);
     }
-    if let (Some(layout), Some(PmuState::Registers { pmu, .. })) =
-        (snapshot.layout(), snapshot.pmu(0))
-    {
-        let _ = Vpmu::new(layout, Box::new(Exact)).restore(pmu, Instant::now());
+    let registers = serde_json::to_value(snapshot.pmu(0)).unwrap()["registers"]["pmu"].clone();
+    if let (Some(layout), Ok(saved)) = (snapshot.layout(), serde_json::from_value(registers)) {
+        let _ = Vpmu::new(layout, Box::new(Exact)).restore(&saved, Instant::now());
     }
 }

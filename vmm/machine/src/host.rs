@@ -29,7 +29,7 @@ pub fn kvm() -> Kvm {
 
 /// How many hardware counters are free for guests.
 pub fn counters() -> Result<u8> {
-    let pmu = HostPmu::probe().map_err(crate::vpmu::Error::Counters)?;
+    let pmu = HostPmu::probe().map_err(vpmu_kvm::Error::Counters)?;
     Ok(pmu.free_counters())
 }
 
@@ -40,7 +40,7 @@ pub fn reservable_counters() -> std::io::Result<u8> {
 
 /// Whether KVM itself answers RDPMC, with zero, in a guest that the host's module does not follow.
 pub fn answers_rdpmc() -> Result<bool> {
-    crate::vpmu::is_lenient()
+    Ok(vpmu_kvm::kvm_answers_rdpmc(&open_kvm()?)?)
 }
 
 /// Whether a guest with a vPMU is shown another model number than this CPU's, by default.
@@ -55,14 +55,6 @@ pub fn hides_cpu_model() -> bool {
         }
     };
     Cpuid([0, 1].map(leaf).into()).fit_model_number()
-}
-
-/// The host kernel's version.
-pub(crate) fn linux() -> (u32, u32) {
-    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let mut numbers =
-        (release.split(|c: char| !c.is_ascii_digit())).map(|n| n.parse().unwrap_or(0));
-    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
 
 /// The CPU vendor's name for itself, such as `GenuineIntel`.

@@ -2,6 +2,17 @@
 //!
 //! Describe one in a [`Config`], build it with [`Machine::new`] and [`Machine::run`] it.
 //! Other threads watch and stop it through a [`Handle`].
+//!
+//! Each module uses only those listed after it.
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `fuzzing`, `machine`, `handle`, `config` | build and run it; reach it from other threads |
+//! | `vcpu`, `snapshot`, `feed`, `trace` | a vCPU's thread, and what makes requests of it |
+//! | `requests`, `board`, `control` | those requests; what the threads share; the control socket |
+//! | `boot`, `devices`, `pti` | load a kernel; emulate devices; tell whether the guest has PTI |
+//! | `sampling`, `vcpu_state`, `stats` | read a vCPU |
+//! | `memory`, `cpuid`, `host`, `ending`, `heap`, `sync`, `vpmu_options`, `error` | the basics |
 
 mod board;
 mod boot;
@@ -12,7 +23,6 @@ mod devices;
 mod ending;
 mod error;
 mod feed;
-mod follow;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod handle;
@@ -20,22 +30,28 @@ mod heap;
 pub mod host;
 mod machine;
 mod memory;
-mod patch;
 mod pti;
+mod requests;
+mod sampling;
 pub mod snapshot;
-mod tenancy;
+mod stats;
+mod sync;
+mod trace;
 mod vcpu;
-mod vpmu;
+mod vcpu_state;
+mod vpmu_options;
 
 pub use boot::KernelKind;
-pub use config::{Config, Exit, MAX_CPUS, Share};
+pub use config::{Config, Share};
+pub use cpuid::MAX_CPUS;
 pub use devices::virtio::{Disk, Mac, Tap};
-pub use error::Error;
+pub use ending::Exit;
+pub use error::{BootError, DiskError, Error, TapError};
 pub use feed::Feed;
-pub use follow::{LastBranch, Stretch, Trace};
 pub use handle::Handle;
 pub use heap::map_large_blocks;
 pub use machine::Machine;
-pub use tenancy::LeaseStatus;
-pub use vcpu::stats::VcpuStats;
-pub use vpmu::{LossReport, Model, OnLoss, SourceKind, VpmuOptions, VpmuStatus};
+pub use stats::VcpuStats;
+pub use trace::{Stretch, Trace};
+pub use vpmu_kvm::{LastBranch, LeaseStatus, LossReport, Model, OnLoss, SourceKind, VpmuStatus};
+pub use vpmu_options::VpmuOptions;

@@ -40,9 +40,10 @@ pub(crate) fn allocate(bytes: u64) -> Result<Memory> {
     let mebibytes = bytes.div_ceil(MIB);
     Error::check_range("MiB of memory", mebibytes, 2..=512 << 10)?;
     let size = mebibytes * MIB;
-    let file = memfd_create("guest RAM", MFdFlags::MFD_CLOEXEC).to("create the guest's RAM")?;
+    let file =
+        memfd_create("guest RAM", MFdFlags::MFD_CLOEXEC).context("create the guest's RAM")?;
     let file = Arc::new(File::from(file));
-    file.set_len(size).to("size the guest's RAM")?;
+    file.set_len(size).context("size the guest's RAM")?;
 
     let low = size.min(PCI_BARS.start);
     let regions = [(0, 0..low), (HIGH_RAM, low..size)]
@@ -57,7 +58,7 @@ pub(crate) fn allocate(bytes: u64) -> Result<Memory> {
             )
         });
     let memory: GuestMemoryMmap =
-        GuestMemoryMmap::from_ranges_with_files(regions).to("map the guest's RAM")?;
+        GuestMemoryMmap::from_ranges_with_files(regions).context("map the guest's RAM")?;
     // Before anything is loaded: a range that has a small page gets no huge one.
     for region in memory.iter() {
         #[allow(unsafe_code)]
@@ -106,7 +107,7 @@ pub(crate) fn write_at(memory: &GuestMemoryMmap, offset: u64, bytes: &[u8]) -> O
 /// Makes it all zeros, and gives its pages back to the host.
 pub(crate) fn wipe(memory: &GuestMemoryMmap) -> Result<()> {
     let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-    fallocate(file(memory), punch, 0, size(memory) as i64).to("clear the guest's RAM")
+    fallocate(file(memory), punch, 0, size(memory) as i64).context("clear the guest's RAM")
 }
 
 /// The end of the RAM below 4 GiB.
@@ -117,7 +118,7 @@ pub(crate) fn low_end(memory: &GuestMemoryMmap) -> u64 {
 /// Gives `memory` to the guest. Whoever runs a vCPU must hold a clone of it.
 pub(crate) fn register(vm: &VmFd, memory: &Memory) -> Result<()> {
     vm.set_tss_address(KVM_TSS)
-        .to("place KVM's task state segment")?;
+        .context("place KVM's task state segment")?;
     for (slot, region) in (0..).zip(memory.iter()) {
         let region = kvm_userspace_memory_region {
             slot,
@@ -128,7 +129,7 @@ pub(crate) fn register(vm: &VmFd, memory: &Memory) -> Result<()> {
         };
         #[allow(unsafe_code)]
         // SAFETY: the regions do not overlap, and each vCPU thread keeps them mapped.
-        unsafe { vm.set_user_memory_region(region) }.to("give the guest its RAM")?;
+        unsafe { vm.set_user_memory_region(region) }.context("give the guest its RAM")?;
     }
     Ok(())
 }

@@ -3,8 +3,7 @@
 use kvm_ioctls::VcpuFd;
 
 use crate::error::Result;
-use crate::vcpu::get_msr;
-use crate::vcpu::state::MSR_ARCH_CAPABILITIES;
+use crate::vcpu_state::MSR_ARCH_CAPABILITIES;
 
 const RDCL_NO: u64 = 1;
 
@@ -14,7 +13,7 @@ pub(crate) const NO_BTS: &str = "the guest will have no intel_bts: Linux leaves 
 
 /// For a guest that takes its CPU for Intel's.
 pub(crate) fn is_expected(cmdline: &str, vcpu: &VcpuFd) -> Result<bool> {
-    let capabilities = get_msr(vcpu, MSR_ARCH_CAPABILITIES)?;
+    let capabilities = vpmu_kvm::msr::get(vcpu, MSR_ARCH_CAPABILITIES)?;
     Ok(is_chosen(cmdline, capabilities & RDCL_NO == 0))
 }
 

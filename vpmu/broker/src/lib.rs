@@ -7,7 +7,7 @@
 //! | `policy` | reads the file and the overrides |
 //! | `book`, `grants`, `shares`, `ledger` | who holds and has used what: no I/O |
 //! | `store` | what outlives the broker: in a file, or in etcd |
-//! | `broker`, `chores` | keep the book and the store in step |
+//! | `broker`, `tasks` | keep the book and the store in step |
 //! | `server`, `client`, `caller`, `lender` | the socket, and what is asked on it |
 //! | `audit`, `metrics` | tell others |
 
@@ -15,7 +15,6 @@ mod audit;
 mod book;
 mod broker;
 mod caller;
-mod chores;
 mod client;
 mod grants;
 mod ledger;
@@ -25,6 +24,7 @@ mod policy;
 mod server;
 mod shares;
 mod store;
+mod tasks;
 
 use std::io;
 use std::net::SocketAddr;
@@ -67,7 +67,7 @@ pub enum Error {
     Policy(String, policy::Error),
     #[error("cannot read {0}: {1}; check the path and its permissions")]
     Read(PathBuf, io::Error),
-    #[error("cannot use {0}: {1}; give --state a folder that you may write to")]
+    #[error("cannot use {0}: {1}")]
     State(PathBuf, io::Error),
     #[error("cannot listen on {0}: {1}")]
     Listen(String, io::Error),
@@ -77,7 +77,7 @@ pub enum Error {
     Store(String),
     #[error("the store has a record that this tallyvm cannot read ({0}); use a newer one")]
     Record(String),
-    #[error("etcd cannot be reached: {0}; check its members, --etcd and the certificates")]
+    #[error("etcd cannot be reached: {0}")]
     Etcd(String),
     #[error("{0}")]
     Usage(String),

@@ -17,7 +17,7 @@ use crate::broker::Broker;
 
 const MOST_CLIENTS: usize = 64;
 const LONGEST_REQUEST: usize = 8 << 10;
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 type Total = (&'static str, &'static str, fn(Usage) -> f64);
 
@@ -39,7 +39,7 @@ pub(crate) async fn serve(broker: Rc<Broker>, listener: TcpListener) {
         if let Ok(seat) = clients.clone().try_acquire_owned() {
             let broker = broker.clone();
             spawn_local(async move {
-                let _ = timeout(PATIENCE, answer(&broker, stream)).await;
+                let _ = timeout(TIMEOUT, answer(&broker, stream)).await;
                 drop(seat);
             });
         }

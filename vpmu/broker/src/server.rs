@@ -16,7 +16,7 @@ use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use crate::broker::Broker;
-use crate::{Config, Error, chores, client, metrics};
+use crate::{Config, Error, client, metrics, tasks};
 
 const MOST_CLIENTS: usize = 16_384;
 /// For the store, etcd and Prometheus.
@@ -47,7 +47,7 @@ pub(crate) async fn serve(config: Config) -> Result<(), Error> {
         log::info!("metrics are at http://{}/metrics", listener.local_addr()?);
         spawn_local(metrics::serve(broker.clone(), listener));
     }
-    chores::start(&broker).await?;
+    tasks::start(&broker).await?;
     spawn_local(accept(broker.clone(), listener, Seats::new()?));
     log::info!("listening on {}", config.socket.display());
 

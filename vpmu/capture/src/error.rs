@@ -2,7 +2,7 @@
 
 use std::io;
 
-use vpmu_perf::Scope;
+use vpmu_perf::{Obstacle, Scope};
 
 use crate::Event;
 
@@ -26,18 +26,6 @@ pub enum Error {
          `-e cpu-clock` needs none"
     )]
     Unsupported(Event),
-    /// Each event would be counted in two states.
-    #[error(
-        "this host's counters cannot tell a guest from its hypervisor, as in a VM on an AMD host \
-         under KVM; take `-e cpu-clock`"
-    )]
-    CountsOutsideGuests,
-    /// KVM has handed the counters to a VM.
-    #[error(
-        "a VM on this host has KVM's mediated vPMU, and while it runs nothing else may count a \
-         guest's events; end that VM, or take `-e cpu-clock`"
-    )]
-    Mediated,
     /// Rings count as locked memory.
     #[error(
         "this user may lock no more memory for perf's buffers; raise `ulimit -l` or \
@@ -47,11 +35,8 @@ pub enum Error {
     /// The thread or CPU is no longer there.
     #[error("it has ended")]
     Gone,
-    /// Something else refused.
-    #[error(
-        "perf_event_open failed: {0}; if a seccomp filter or security module confines tallyvm, \
-         allow it that call"
-    )]
+    /// Something else refused, or the host has an [`Obstacle`].
+    #[error("{}", vpmu_perf::explain_refusal(.0, |_| "`-e cpu-clock`"))]
     Refused(io::Error),
     /// The folder of symbols will not do.
     #[error(transparent)]
@@ -78,7 +63,7 @@ impl Error {
                 what,
                 needed,
             },
-            _ if vpmu_perf::is_due_to_mediated_vpmu(&error) => Self::Mediated,
+            _ if let Some(obstacle) = Obstacle::of(&error) => Self::Refused(obstacle.into()),
             (Some(libc::ENOENT | libc::ENODEV | libc::EOPNOTSUPP), ..) => Self::Unsupported(event),
             _ => Self::Refused(error),
         }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::LazyLock;
 
-use vpmu_perf::{CorePmu, Scope, abi};
+use vpmu_perf::{CorePmu, Obstacle, Scope, abi};
 use vpmu_profile::State;
 
 use crate::Error;
@@ -55,9 +55,8 @@ impl Event {
     pub(crate) fn defaults() -> Result<Vec<Self>, Error> {
         match Self::CYCLES.open(Part::GuestKernel, Scope::Caller, |_| ()) {
             Ok(_) => Ok(vec![Self::CYCLES, Self::INSTRUCTIONS]),
-            Err(Error::Unsupported(_) | Error::CountsOutsideGuests | Error::Mediated) => {
-                Ok(vec![Self::Clock])
-            }
+            Err(Error::Unsupported(_)) => Ok(vec![Self::Clock]),
+            Err(Error::Refused(error)) if Obstacle::of(&error).is_some() => Ok(vec![Self::Clock]),
             Err(error) => Err(error),
         }
     }
@@ -85,7 +84,7 @@ impl Event {
         static IGNORES_EXCLUDE_HOST: LazyLock<bool> =
             LazyLock::new(vpmu_perf::ignores_exclude_host);
         if matches!(part, Part::GuestUser | Part::GuestKernel) && *IGNORES_EXCLUDE_HOST {
-            return Err(Error::CountsOutsideGuests);
+            return Err(Error::Refused(Obstacle::CountsOutsideGuests.into()));
         }
         let times = abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_TOTAL_TIME_RUNNING;
         let mut attr = abi::perf_event_attr {

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use nix::unistd::Pid;
 use vpmu_perf::{Scope, abi};
 
+pub(crate) use vpmu_base::UNKNOWN_EXIT as UNKNOWN;
+
 use crate::probe::{Entry, Fields, Probe, sample_every};
 
 const TRACEFS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
@@ -15,9 +17,6 @@ const RING_PAGES: usize = 128;
 const ISA_VMX: u32 = 1;
 /// VMX keeps flags above the reason.
 const VMX_REASON: u32 = 0xffff;
-
-/// The reason of an exit that the trace has missed.
-pub(crate) const UNKNOWN: &str = "unknown";
 
 /// The tracepoint, as its `format` file describes it.
 pub(crate) struct Tracepoint {
@@ -60,11 +59,6 @@ impl Tracepoint {
     }
 }
 
-/// KVM's name for a reason, as one word in lower case.
-pub(crate) fn plain_name(name: &str) -> String {
-    name.to_lowercase().replace(' ', "_")
-}
-
 /// Reads pairs such as `{ 0x040 + 14, "PF excp" }`, up to the end of their table.
 fn names(text: &str) -> HashMap<u32, Arc<str>> {
     let number = |text: &str| match text.strip_prefix("0x") {
@@ -74,7 +68,7 @@ fn names(text: &str) -> HashMap<u32, Arc<str>> {
     let pair = |text: &str| {
         let (sum, name) = text.split_once(", \"")?;
         let terms = sum.split('+').map(|term| number(term.trim()));
-        let name = plain_name(name.split_once('"')?.0);
+        let name = vpmu_base::plain_exit_name(name.split_once('"')?.0);
         Some((terms.sum::<Option<u32>>()?, name.into()))
     };
     let table = text.split("})").next().unwrap_or_default();

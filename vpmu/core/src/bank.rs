@@ -42,7 +42,7 @@ pub(crate) struct Overflows {
     status: u64,
     /// Those that want an interrupt and have not had one.
     unsignalled: u64,
-    /// Those of them that the guest has been left to run with.
+    /// Those of them whose PMI was still pending at the last VM entry.
     held: u64,
     /// Those that were held when their counter was switched off. They show again when it is on.
     parked: u64,

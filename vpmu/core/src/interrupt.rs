@@ -1,10 +1,12 @@
-//! Decides when an overflow may interrupt the guest.
+//! Decides when an overflow may send the guest its PMI.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::allowance::Gate;
 use crate::loss::{LossKind, Losses};
+use crate::rate::RateLimiter;
 
 /// The most overflow interrupts that one vCPU gets, averaged over time.
 pub const MAX_INTERRUPTS_PER_SECOND: u32 = 20_000;
@@ -39,22 +41,19 @@ pub enum Delivery {
 /// A rate of overflow interrupts that several vCPUs share. It is touched only for an interrupt.
 #[derive(Debug)]
 pub struct InterruptPool {
-    epoch: Instant,
-    /// Nanoseconds that each interrupt takes to pay for.
+    /// Nanoseconds that each interrupt costs.
     interval: AtomicU64,
-    /// Nanoseconds after the epoch by which all interrupts so far are paid for.
-    paid_up: AtomicU64,
+    limiter: Mutex<RateLimiter>,
 }
 
 impl InterruptPool {
     const SHUT: u64 = u64::MAX;
 
     /// A pool with no limit yet.
-    pub fn new(now: Instant) -> Self {
+    pub fn new(_now: Instant) -> Self {
         Self {
-            epoch: now,
             interval: AtomicU64::new(0),
-            paid_up: AtomicU64::new(0),
+            limiter: Mutex::new(RateLimiter::new(BURST)),
         }
     }
 
@@ -65,22 +64,19 @@ impl InterruptPool {
 
     /// Takes one interrupt out, or says when to try again.
     fn draw(&self, now: Instant) -> Result<(), Instant> {
-        let [now_ns, burst] =
-            [now.saturating_duration_since(self.epoch), BURST].map(|time| time.as_nanos() as u64);
-        let interval = self.interval.load(Relaxed);
-        // A debt that was run up at a lower rate is forgiven.
-        let most = (now_ns + burst).saturating_add(interval);
-        let paid_up = self.paid_up.fetch_min(most, Relaxed).min(most);
-        let pay = |paid_up: u64| {
-            (paid_up <= now_ns + burst && interval != Self::SHUT)
-                .then(|| paid_up.max(now_ns).saturating_add(interval))
+        // The rate may change before then.
+        let latest_retry = now + BURST;
+        let cost = match self.interval.load(Relaxed) {
+            Self::SHUT => return Err(latest_retry),
+            nanoseconds => Duration::from_nanos(nanoseconds),
         };
-        let wait = Duration::from_nanos(paid_up.saturating_sub(now_ns + burst));
-        match self.paid_up.fetch_update(Relaxed, Relaxed, pay) {
-            Ok(_) => Ok(()),
-            Err(_) if interval == Self::SHUT => Err(now + BURST),
-            Err(_) => Err(now + wait.min(BURST)),
+        let mut limiter = self.limiter.lock().unwrap_or_else(PoisonError::into_inner);
+        limiter.forgive(now, cost);
+        if let Some(until) = limiter.blocked_until(now) {
+            return Err(until.min(latest_retry));
         }
+        limiter.charge(now, cost);
+        Ok(())
     }
 }
 
@@ -94,15 +90,13 @@ pub(crate) enum Verdict {
 ///
 /// Hardware masks LVTPC until the handler is done. KVM's APIC gives us no safe way to do
 /// that, so we wait instead for the write with which the handler restarts the PMU.
-#[derive(Default)]
-pub(crate) struct Pacer {
+pub(crate) struct PmiLimiter {
     /// What getting an interrupt to the guest is taken to cost, in multiples of its handler.
     delivery: u32,
     /// What each interrupt costs, at the present cap.
     interval: Duration,
     in_service_since: Option<Instant>,
-    /// The time by which all interrupts so far are paid for.
-    paid_up: Option<Instant>,
+    rate: RateLimiter,
     /// When the last handler ended, until the next interrupt is wanted.
     serviced_at: Option<Instant>,
     /// How long the last two handlers took.
@@ -111,7 +105,21 @@ pub(crate) struct Pacer {
     is_capped: bool,
 }
 
-impl Pacer {
+impl Default for PmiLimiter {
+    fn default() -> Self {
+        Self {
+            delivery: 0,
+            interval: Duration::ZERO,
+            in_service_since: None,
+            rate: RateLimiter::new(BURST),
+            serviced_at: None,
+            handlers: Default::default(),
+            is_capped: false,
+        }
+    }
+}
+
+impl PmiLimiter {
     /// For handlers that make only one exit. Delivery then takes most of the time, and would pass
     /// for the guest's own work.
     pub(crate) fn for_quick_handlers() -> Self {
@@ -143,12 +151,9 @@ impl Pacer {
             .min(MAX_INTERRUPTS_PER_SECOND);
         self.interval = Duration::from_secs(1) / rate.max(1);
         self.charge_for_storm(now);
-        let until = match (
-            self.paid_up.filter(|&paid_up| paid_up > now + BURST),
-            &gate.allowance.pool,
-        ) {
+        let until = match (self.rate.blocked_until(now), &gate.allowance.pool) {
             _ if rate == 0 => None,
-            (Some(paid_up), _) => Some(paid_up - BURST),
+            (Some(until), _) => Some(until),
             (None, Some(pool)) if let Err(until) = pool.draw(now) => Some(until),
             (None, _) => return Verdict::Raise,
         };
@@ -162,8 +167,7 @@ impl Pacer {
 
     /// Masked interrupts are charged too: they cost the host as much.
     pub(crate) fn raised(&mut self, now: Instant, delivery: Delivery) {
-        let start = self.paid_up.map_or(now, |paid_up| paid_up.max(now));
-        self.paid_up = Some(start + self.interval);
+        self.rate.charge(now, self.interval);
         self.in_service_since = (delivery == Delivery::Delivered).then_some(now);
     }
 
@@ -182,7 +186,7 @@ impl Pacer {
         }
     }
 
-    /// Where exits are dear, the fixed cap would still let a guest do nothing but take
+    /// Where VM exits are expensive, the fixed cap would still let a guest do nothing but take
     /// interrupts. So one that comes sooner after a handler than the handler took costs more.
     fn charge_for_storm(&mut self, now: Instant) {
         // The shorter of two, since the host may have preempted one.
@@ -191,10 +195,9 @@ impl Pacer {
             .map(|handler| handler * (1 + self.delivery))
             .into_iter()
             .fold(LONGEST_HANDLER, Duration::min);
-        if let (Some(serviced_at), Some(paid_up)) = (self.serviced_at.take(), &mut self.paid_up)
-            && now < serviced_at + handler
-        {
-            *paid_up += (handler * STORM_SHARE).saturating_sub(self.interval);
+        if self.serviced_at.take().is_some_and(|at| now < at + handler) {
+            self.rate
+                .surcharge((handler * STORM_SHARE).saturating_sub(self.interval));
         }
     }
 }

@@ -20,6 +20,7 @@ mod loss;
 mod model;
 mod mux;
 pub mod paravirt;
+mod rate;
 mod source;
 mod store;
 mod vpmu;
@@ -33,5 +34,6 @@ pub use interrupt::{Delivery, InterruptPool, InterruptSink, MAX_INTERRUPTS_PER_S
 pub use layout::{BranchTrace, Layout};
 pub use loss::{Loss, LossKind};
 pub use model::Fault;
-pub use source::{Health, Meter, NO_ALARM, Reading, Refusal, Source};
+pub use rate::RateLimiter;
+pub use source::{AfterRun, Health, Meter, NO_ALARM, Reading, Refusal, Source};
 pub use vpmu::{Saved, Vpmu};

@@ -36,8 +36,6 @@ pub enum LossKind {
     OverQuota,
     /// The allowance does not include branch traces.
     TraceDenied,
-    /// A write that would have started a counter or a trace raised #GP instead.
-    Refused,
 }
 
 /// Losses that the VMM has not collected yet, each kept once so that the list stays short.

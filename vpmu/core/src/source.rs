@@ -2,18 +2,45 @@
 
 use std::time::Duration;
 
-use crate::event::Event;
+use crate::event::{Event, EventKind, Rings};
 
 /// The alarm distance that stands for "never".
 pub const NO_ALARM: u64 = 1 << 46;
 
-/// A supply of counts for one vCPU. It is only called while that vCPU is out of the guest.
+/// A meter of counts for one vCPU. It is only called while that vCPU is out of the guest.
 pub trait Source {
     /// Starts counting from zero, with no alarm.
     fn open(&mut self, event: Event) -> Result<Box<dyn Meter>, Refusal>;
 
     /// How long the vCPU has run. Multiplexed counts are scaled by it.
     fn run_time(&mut self) -> Duration;
+
+    /// The guest may soon ask for these events. A source that is slow to open one can start now.
+    fn expect_events(&mut self, _events: &[EventKind]) {}
+
+    /// The VMM calls this right before it runs the guest.
+    fn before_run(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+
+    /// The VMM calls this right after.
+    fn after_run(&mut self) -> AfterRun {
+        AfterRun::Nothing
+    }
+
+    /// Answers [`AfterRun::WantsRing`]. `None` if the vCPU is halted.
+    fn observe_ring(&mut self, _ring: Option<Rings>) {}
+}
+
+/// What a source needs of the VMM after a run of the guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AfterRun {
+    /// Nothing.
+    Nothing,
+    /// A meter has overflowed, perhaps without a signal. Call [`Vpmu::poll`](crate::Vpmu::poll).
+    Poll,
+    /// If a signal ended the run, call [`Source::observe_ring`].
+    WantsRing,
 }
 
 /// One running count. Dropping it gives its physical counter back.
@@ -21,8 +48,8 @@ pub trait Meter {
     /// The count so far, which never goes down.
     fn read(&mut self) -> Reading;
 
-    /// Asks that the vCPU leave the guest after this many more events, in place of any
-    /// earlier alarm. The VMM then calls [`Vpmu::poll`](crate::Vpmu::poll).
+    /// Sets the sample period: the vCPU is to leave the guest after this many more events. It
+    /// replaces any earlier alarm. The VMM then calls [`Vpmu::poll`](crate::Vpmu::poll).
     fn set_alarm(&mut self, events: u64);
 }
 

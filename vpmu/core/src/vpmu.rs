@@ -1,4 +1,4 @@
-//! One vCPU's PMU: ties a model's registers to the counters, the multiplexer and the pacer.
+//! One vCPU's PMU: ties a model's registers to the counters, the multiplexer and the PMI limiter.
 
 use std::time::Instant;
 
@@ -8,7 +8,7 @@ use crate::allowance::{Allowance, Consumption};
 use crate::bank::{Bank, Overflows};
 use crate::event::Rings;
 use crate::follow::{self, Branch, Followed, Headroom, LinearMemory, Retired};
-use crate::interrupt::{InterruptSink, Pacer, Verdict};
+use crate::interrupt::{InterruptSink, PmiLimiter, Verdict};
 use crate::layout::{BranchTrace, Layout};
 use crate::loss::{Loss, LossKind};
 use crate::model::{self, Fault, Model};
@@ -33,7 +33,7 @@ pub struct Vpmu {
     bank: Bank,
     store: BranchStore,
     mux: Multiplexer,
-    pacer: Pacer,
+    limiter: PmiLimiter,
     /// Whether a write since the last entry left the PMU running, as a handler's last one does.
     restarted: bool,
     is_tracing: bool,
@@ -51,7 +51,7 @@ impl Vpmu {
             bank: Bank::new(&layout),
             store: BranchStore::new(layout.branch_trace == Some(BranchTrace::Wide)),
             mux: Multiplexer::new(source),
-            pacer: Pacer::default(),
+            limiter: PmiLimiter::default(),
             restarted: false,
             is_tracing: false,
             at_rest_until: None,
@@ -64,6 +64,11 @@ impl Vpmu {
         self.mux.set_allowance(allowance);
         self.bank.is_stale = true;
         self.reprogram();
+    }
+
+    /// Its source, for the calls around each run of the guest.
+    pub fn source(&mut self) -> &mut dyn Source {
+        self.mux.source()
     }
 
     /// What the guest has had, as of the last entry.
@@ -80,19 +85,15 @@ impl Vpmu {
     /// The guest's WRMSR.
     pub fn write_msr(&mut self, msr: u32, value: u64) -> Result<(), Fault> {
         self.bank.advance(&mut self.mux);
-        if let Err(fault) = self
-            .model
-            .write(&mut self.bank, &mut self.store, msr, value)
-        {
-            // Linux logs one such fault and goes on, so its user would see only zeros.
-            if self.model.is_start(msr, value) {
-                self.mux.losses.note(LossKind::Refused, None);
-            }
-            return Err(fault);
-        }
+        (self.model).write(&mut self.bank, &mut self.store, msr, value)?;
         self.reprogram();
         self.restarted |= self.bank.enabled() != 0;
         Ok(())
+    }
+
+    /// Whether this write is meant to start a counter or a trace. If it faults, a count is lost.
+    pub fn is_start(&self, msr: u32, value: u64) -> bool {
+        self.model.is_start(msr, value)
     }
 
     /// The guest's RDPMC. The caller checks the privilege level against CR4.PCE.
@@ -139,7 +140,7 @@ impl Vpmu {
             self.bank.advance(&mut self.mux);
         }
         if std::mem::take(&mut self.restarted) {
-            self.pacer.serviced(now);
+            self.limiter.serviced(now);
         }
         // Held back, this one would cost records; and it costs the host no interrupt of its own.
         if self.store.take_interrupt() {
@@ -181,7 +182,7 @@ impl Vpmu {
         self.bank.overflows = saved.overflows;
         self.store.has_crossed = saved.store_has_crossed;
         self.store.wants_interrupt = saved.store_wants_interrupt;
-        self.pacer.set_in_service(saved.is_in_service, now);
+        self.limiter.set_in_service(saved.is_in_service, now);
         self.reprogram();
         let fits = saved.overflows.are_within(self.layout.counter_bits()) && self.state() == *saved;
         fits.then_some(()).ok_or(Fault)
@@ -193,7 +194,7 @@ impl Vpmu {
         Saved {
             registers: msrs.filter_map(read).collect(),
             overflows: self.bank.overflows,
-            is_in_service: self.pacer.is_in_service(),
+            is_in_service: self.limiter.is_in_service(),
             store_has_crossed: self.store.has_crossed,
             store_wants_interrupt: self.store.wants_interrupt,
         }
@@ -211,7 +212,7 @@ impl Vpmu {
         now: Instant,
         sink: &mut S,
     ) -> Result<Option<Instant>, S::Error> {
-        match self.pacer.verdict(
+        match self.limiter.verdict(
             self.bank.wants_interrupt(),
             now,
             &mut self.mux.gate,
@@ -221,7 +222,7 @@ impl Vpmu {
             Verdict::Raise => {
                 self.bank.advance(&mut self.mux);
                 self.bank.mark_signalled();
-                self.pacer.raised(now, sink.raise()?);
+                self.limiter.raised(now, sink.raise()?);
                 self.model.interrupting(&mut self.bank);
                 self.reprogram();
                 Ok(None)

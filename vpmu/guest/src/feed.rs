@@ -1,4 +1,4 @@
-//! Carries snapshots from a VMM to a profiler, over any byte stream.
+//! Carries samples from a VMM to a profiler, over any byte stream.
 //!
 //! A message is its size as a little-endian `u32`, and that many bytes of postcard. A reader skips
 //! one that it does not know.
@@ -7,40 +7,44 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Findings, Mapping, Snapshot};
+use crate::{Findings, GuestSample, Mapping};
 
 /// A process's mappings are sent once, into the slot that its PID selects.
 const SLOTS: usize = 64;
 const LARGEST_MESSAGE: usize = 8 << 20;
 
-/// A snapshot, and the overflows that it stands for.
+/// The former name of [`TimedSample`].
+#[deprecated(note = "renamed to `TimedSample`")]
+pub type Sighting = TimedSample;
+
+/// A sample, and the overflows that it stands for.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Sighting {
+pub struct TimedSample {
     /// Which vCPU it is of.
     pub vcpu: u16,
-    /// Overflows up to this time were an earlier snapshot's, even if that had to be dropped.
+    /// Overflows up to this time were an earlier sample's, even if that had to be dropped.
     /// Times are nanoseconds of `CLOCK_MONOTONIC`.
     pub since: u64,
     /// The guest has not run between any later overflow and this time.
     pub until: u64,
     /// What the vCPU was running.
-    pub snapshot: Snapshot,
+    pub snapshot: GuestSample,
 }
 
 /// What a feed delivers.
 #[derive(Debug)]
 pub enum Item {
-    /// It precedes the snapshots that depend on it.
+    /// It precedes the samples that depend on it.
     Findings(Findings),
     /// Those of one vCPU come in order.
-    Sighting(Sighting),
+    Sighting(TimedSample),
 }
 
 #[derive(Serialize, Deserialize)]
 enum Message {
     Findings(Findings),
     Mappings(u8, Option<Arc<[Mapping]>>),
-    Sighting(u8, Sighting),
+    TimedSample(u8, TimedSample),
 }
 
 type Slots = [Option<Arc<[Mapping]>>; SLOTS];
@@ -61,7 +65,7 @@ impl Encoder {
             Item::Findings(findings) => return append(&Message::Findings(findings), out),
             Item::Sighting(sighting) => sighting,
         };
-        let Snapshot { task, mappings, .. } = &sighting.snapshot;
+        let GuestSample { task, mappings, .. } = &sighting.snapshot;
         let slot = task.as_ref().map_or(0, |task| task.pid as usize % SLOTS);
         let is_known = match (&self.0[slot], mappings) {
             (Some(sent), Some(now)) => Arc::ptr_eq(sent, now) || sent == now,
@@ -71,7 +75,7 @@ impl Encoder {
             self.0[slot].clone_from(mappings);
             append(&Message::Mappings(slot as u8, mappings.clone()), out);
         }
-        append(&Message::Sighting(slot as u8, sighting), out);
+        append(&Message::TimedSample(slot as u8, sighting), out);
     }
 }
 
@@ -121,7 +125,7 @@ impl Decoder {
             match postcard::from_bytes(body) {
                 Ok(Message::Findings(findings)) => items.push(Item::Findings(findings)),
                 Ok(Message::Mappings(slot, list)) => self.slots[usize::from(slot) % SLOTS] = list,
-                Ok(Message::Sighting(slot, mut sighting)) => {
+                Ok(Message::TimedSample(slot, mut sighting)) => {
                     sighting.snapshot.mappings = self.slots[usize::from(slot) % SLOTS].clone();
                     items.push(Item::Sighting(sighting));
                 }
@@ -142,8 +146,8 @@ mod tests {
     use crate::Task;
     use crate::testing::seeded;
 
-    fn sighting(pid: u32, start: Option<u64>) -> Sighting {
-        let snapshot = Snapshot {
+    fn sighting(pid: u32, start: Option<u64>) -> TimedSample {
+        let snapshot = GuestSample {
             task: Some(Task {
                 pid,
                 tid: pid,
@@ -152,7 +156,7 @@ mod tests {
             mappings: start.map(|start| [Mapping::anonymous(start..start + 1)].into()),
             ..Default::default()
         };
-        Sighting {
+        TimedSample {
             snapshot,
             ..Default::default()
         }

@@ -1,4 +1,4 @@
-//! Entry points for fuzzers. Each damages tables of a tiny Linux, and takes a snapshot of it.
+//! Entry points for fuzzers. Each damages tables of a tiny Linux, and takes a sample of it.
 
 use std::ops::Range;
 use std::slice;
@@ -19,7 +19,7 @@ fn damage(tables: &[Range<u64>], input: &[u8]) {
         let offset = (place / tables.len()) as u64 % (table.end - table.start);
         guest.write(table.start + offset, &[value]);
     }
-    let snapshot = Observer::new(Arc::default()).snapshot(&guest.memory, &guest.state);
+    let snapshot = Observer::new(Arc::default()).sample(&guest.memory, &guest.state);
     assert!(snapshot.in_kernel && snapshot.kernel.len() <= crate::linux::DEEPEST_STACK);
 }
 

@@ -1,4 +1,4 @@
-//! Learns a guest's kernel once, and takes snapshots of its vCPUs with that knowledge.
+//! Learns a guest's kernel once, and takes samples of its vCPUs with that knowledge.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -9,7 +9,7 @@ use vm_memory::GuestMemoryMmap;
 
 use crate::linux::{Caches, Image, Linux, Unreadable};
 use crate::reader::Reader;
-use crate::{Mapping, Snapshot, Stack, Task, VcpuState};
+use crate::{GuestSample, Mapping, Stack, Task, VcpuState};
 
 /// A search reads the whole kernel. It is repeated only if it found no trace of Linux, and a guest
 /// may not have us do even that again and again.
@@ -21,7 +21,7 @@ const BETWEEN_SEARCHES: Duration = Duration::from_secs(1);
 pub struct Findings {
     /// If it is a Linux that can be read: its build ID, which may be empty.
     pub linux: Option<Vec<u8>>,
-    /// What snapshots will lack, each with its remedy.
+    /// What samples will lack, each with its remedy.
     pub lacks: Vec<String>,
 }
 
@@ -53,7 +53,7 @@ impl Inspector {
     }
 
     /// Looks for Linux, unless it is known. The vCPU may have run on since `state` was read.
-    /// If this is never called, or called before the kernel is up, a snapshot does it.
+    /// If this is never called, or called before the kernel is up, a sample does it.
     pub fn learn(&self, memory: &GuestMemoryMmap, state: &VcpuState) {
         if self.linux.get().is_some() {
             return;
@@ -118,20 +118,26 @@ impl Inspector {
     }
 }
 
-/// Takes snapshots of one vCPU.
+/// Takes samples of one vCPU.
 pub struct Observer {
     inspector: Arc<Inspector>,
     caches: Caches,
 }
 
 impl Observer {
+    /// The former name of [`Self::sample`].
+    #[deprecated(note = "renamed to `sample`")]
+    pub fn snapshot(&mut self, memory: &GuestMemoryMmap, state: &VcpuState) -> GuestSample {
+        self.sample(memory, state)
+    }
+
     /// An observer that shares what it learns through `inspector`.
     pub fn new(inspector: Arc<Inspector>) -> Self {
         let caches = Caches::default();
         Self { inspector, caches }
     }
 
-    /// Of a [snapshot](Self::snapshot), only the task and its mappings.
+    /// Of a [sample](Self::sample), only the task and its mappings.
     pub fn task(
         &mut self,
         memory: &GuestMemoryMmap,
@@ -155,15 +161,15 @@ impl Observer {
     }
 
     /// The vCPU must stay stopped meanwhile. The others may run.
-    pub fn snapshot(&mut self, memory: &GuestMemoryMmap, state: &VcpuState) -> Snapshot {
+    pub fn sample(&mut self, memory: &GuestMemoryMmap, state: &VcpuState) -> GuestSample {
         self.inspector.learn(memory, state);
         match self.inspector.linux.get() {
             Some(Some(linux)) if state.paging.is_long_mode() => {
-                linux.snapshot(memory, state, &mut self.caches)
+                linux.sample(memory, state, &mut self.caches)
             }
             _ => {
                 let reader = Reader::new(memory, state.paging);
-                Snapshot {
+                GuestSample {
                     in_kernel: state.in_kernel,
                     stack: Some(Stack::copy(&reader, &state.registers, state.is_64_bit, 0)),
                     ..Default::default()

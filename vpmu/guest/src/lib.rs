@@ -1,7 +1,7 @@
 //! Reading a guest from outside. The guest is hostile: no walk faults, blocks or loops.
 //!
 //! An [`AddressSpace`] reads its memory. An [`Inspector`] learns its kernel, and gives each vCPU
-//! an [`Observer`], which takes a [`Snapshot`] of what that vCPU is running.
+//! an [`Observer`], which takes a [`GuestSample`] of what that vCPU is running.
 
 pub mod feed;
 #[cfg(feature = "fuzzing")]
@@ -10,12 +10,16 @@ mod inspector;
 mod linux;
 mod paging;
 mod reader;
-mod snapshot;
+mod sample;
 mod symbols;
 #[cfg(any(test, feature = "fuzzing"))]
 mod testing;
 
 pub use inspector::{Findings, Inspector, Observer};
 pub use paging::{AddressSpace, LinearAddress, Page, PagingRegisters};
-pub use snapshot::{KernelFrame, Mapping, Registers, Snapshot, Stack, Task, VcpuState};
+pub use sample::{GuestSample, KernelFrame, Mapping, Registers, Stack, Task, VcpuState};
 pub use symbols::SymbolTable;
+
+/// The former name of [`GuestSample`].
+#[deprecated(note = "renamed to `GuestSample`")]
+pub type Snapshot = GuestSample;

@@ -16,7 +16,7 @@ use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 use crate::protocol::{self, MAX_REPLY, MAX_REQUEST, Malformed, Reply, Request};
 
 /// Longer than the broker waits for etcd.
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Why the broker did not do it.
 #[derive(Debug, thiserror::Error)]
@@ -43,16 +43,16 @@ impl Connection {
     pub fn dial(path: &Path) -> io::Result<UnixStream> {
         let flags = SockFlag::SOCK_CLOEXEC;
         let socket = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
-        let patience = TimeVal::new(PATIENCE.as_secs() as _, 0);
-        socket::setsockopt(&socket, sockopt::SendTimeout, &patience)?;
+        let timeout = TimeVal::new(TIMEOUT.as_secs() as _, 0);
+        socket::setsockopt(&socket, sockopt::SendTimeout, &timeout)?;
         socket::connect(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
         Ok(socket.into())
     }
 
     /// Takes over a stream that leads to the broker.
     pub fn new(stream: UnixStream) -> io::Result<Self> {
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        stream.set_write_timeout(Some(TIMEOUT))?;
         Ok(Self(stream))
     }
 

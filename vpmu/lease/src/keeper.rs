@@ -34,7 +34,7 @@ pub(crate) enum Task {
     End(Sender<()>),
 }
 
-pub(crate) struct Keeper {
+pub(crate) struct LeaseClient {
     shared: Arc<Shared>,
     connector: Connector,
     applicant: Applicant,
@@ -49,7 +49,7 @@ pub(crate) struct Keeper {
     notices: VecDeque<Notice>,
 }
 
-impl Keeper {
+impl LeaseClient {
     pub(crate) fn new(
         shared: Arc<Shared>,
         connector: Connector,

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use vpmu_core::{Event, EventKind, Vendor};
 
-use crate::keeper::{Keeper, Task};
+use crate::keeper::{LeaseClient, Task};
 use crate::protocol::{Applicant, Ask, Notice, NoticeKind, Reply, Request};
 use crate::{Error, Terms, Usage};
 
@@ -89,7 +89,7 @@ impl Lease {
             wake: EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?,
         });
         let (tasks, inbox) = mpsc::channel();
-        let mut keeper = Keeper::new(shared.clone(), connector, applicant, inbox);
+        let mut keeper = LeaseClient::new(shared.clone(), connector, applicant, inbox);
         match keeper.connect() {
             Err(Error::Down(_)) if waits => {}
             outcome => outcome?,

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use vpmu_base::framing::{self, BadHeader};
 
 use crate::{Limits, Terms, Usage};
 
@@ -205,15 +206,13 @@ pub enum Malformed {
 /// A whole message.
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
     let body = serde_json::to_vec(message).expect("messages have only strings for keys");
-    let header = [VERSION, body.len() as u32].map(u32::to_le_bytes);
-    [header.as_flattened(), &body].concat()
+    framing::frame(VERSION, &body)
 }
 
 /// The size of the body that follows this header.
 pub fn body_size(header: [[u8; 4]; 2], limit: usize) -> Result<usize, Malformed> {
-    match header.map(u32::from_le_bytes) {
-        [VERSION, size] if size as usize <= limit => Ok(size as usize),
-        [VERSION, size] => Err(Malformed::TooLarge(size as usize, limit)),
-        [version, _] => Err(Malformed::Version(version)),
-    }
+    framing::body_size(header, VERSION, limit).map_err(|bad| match bad {
+        BadHeader::Version(version) => Malformed::Version(version),
+        BadHeader::TooLarge(size) => Malformed::TooLarge(size, limit),
+    })
 }

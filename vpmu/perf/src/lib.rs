@@ -3,10 +3,12 @@
 #![allow(unsafe_code)]
 
 mod event;
+mod obstacle;
 mod pmu;
 mod ring;
 
 pub use event::{Event, Scope, attributes, paranoia};
+pub use obstacle::{Obstacle, explain_refusal};
 pub use perf_event_open_sys::bindings as abi;
-pub use pmu::{CorePmu, has_core_pmu, hybrid_pmus, ignores_exclude_host, is_due_to_mediated_vpmu};
+pub use pmu::{CorePmu, has_core_pmu, hybrid_pmus, ignores_exclude_host};
 pub use ring::Ring;

@@ -1,7 +1,7 @@
 //! What the host's PMU is like, where that changes how an event must be opened.
 
+use std::fs;
 use std::path::Path;
-use std::{fs, io};
 
 use crate::{Event, Scope, abi, attributes};
 
@@ -39,18 +39,6 @@ fn hybrid_pmus_in(sources: &Path) -> Vec<CorePmu> {
 /// Whether the kernel has a driver for the CPU's counters.
 pub fn has_core_pmu() -> bool {
     Path::new(EVENT_SOURCES).join("cpu").exists() || !hybrid_pmus().is_empty()
-}
-
-/// Whether this failure to open an event comes of KVM's mediated vPMU (Linux 7.0). While any VM
-/// has one, the kernel refuses every event that would count in a guest.
-pub fn is_due_to_mediated_vpmu(error: &io::Error) -> bool {
-    let is_on = |module| {
-        fs::read(format!(
-            "/sys/module/{module}/parameters/enable_mediated_pmu"
-        ))
-        .is_ok_and(|value| value.starts_with(b"Y"))
-    };
-    error.raw_os_error() == Some(libc::EOPNOTSUPP) && ["kvm_intel", "kvm_amd"].iter().any(is_on)
 }
 
 /// Whether a guest-only event counts outside guests, as it does in a VM of KVM's on an AMD host.

@@ -26,7 +26,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use sys::{MAX_COUNTERS, Order};
+use sys::{Command, MAX_COUNTERS};
 pub use trace::{Record, TraceStatus, WhenFull};
 
 /// One of a session's counters.
@@ -270,17 +270,17 @@ impl Session {
 
     /// Stops the session, and lets go of its target. Its counters keep their values.
     pub fn detach(&self) -> io::Result<()> {
-        sys::order(self.as_fd(), Order::Detach)
+        sys::command(self.as_fd(), Command::Detach)
     }
 
     /// Starts all its counters at once.
     pub fn start(&self) -> io::Result<()> {
-        sys::order(self.as_fd(), Order::Start)
+        sys::command(self.as_fd(), Command::Start)
     }
 
     /// Stops them at once.
     pub fn stop(&self) -> io::Result<()> {
-        sys::order(self.as_fd(), Order::Stop)
+        sys::command(self.as_fd(), Command::Stop)
     }
 
     /// Waits for messages, and returns the overflows among them: none, if a trace has reached its

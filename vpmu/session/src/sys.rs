@@ -3,7 +3,9 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use vpmu_ioctl::arguments;
+pub(crate) use vpmu_ioctl::{Head, call};
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::Count;
 
@@ -18,52 +20,24 @@ const RECORDS_PER_READ: usize = 64;
 
 const FIRST_CALL: u32 = 0xbd00;
 
-/// What every argument and message starts with.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(crate) struct Head {
-    pub(crate) size: u32,
-    /// An argument's flags, or a message's kind.
-    pub(crate) tag: u32,
-}
-
-/// What follows the head of a call's argument. It holds no pointer.
-pub(crate) trait Argument: FromBytes + IntoBytes {
-    const CALL: u32;
-}
-
-macro_rules! arguments {
-    ($($name:ident = $call:literal { $($field:ident: $kind:ty),+ })+) => {$(
-        #[derive(FromBytes, IntoBytes)]
-        #[repr(C)]
-        pub(crate) struct $name {
-            $(pub(crate) $field: $kind),+
-        }
-
-        impl Argument for $name {
-            const CALL: u32 = FIRST_CALL + $call;
-        }
-    )+};
-}
-
 arguments! {
-    Info = 0 { supply: u32, available: u32, counters: u32, state: u32 }
-    Allocate = 1 { count: u32, counters: u32 }
-    Free = 2 { counters: u32, reserved: u32 }
-    Configure = 3 { counters: u32, reserved: u32, configs: [Config; MAX_COUNTERS] }
-    Write = 4 { counters: u32, reserved: u32, values: [u64; MAX_COUNTERS] }
-    Read = 5 { counters: u32, state: u32, counts: [Count; MAX_COUNTERS] }
-    Attach = 6 { target: u32, id: i32 }
-    TraceConfigure = 10 { rings: u32, capacity: u32, threshold: u32, reserved: u32 }
-    TraceStatus = 11 { first: u64, end: u64, dropped: u64 }
-    TraceRead = 12 { index: u64, count: u32, reserved: u32, records: [[u64; 2]; RECORDS_PER_READ] }
-    TraceDrain = 13 { index: u64, count: u32, reserved: u32, records: [[u64; 2]; RECORDS_PER_READ] }
-    TraceClear = 14 { end: u64 }
+    Info = 0xbd00 { supply: u32, available: u32, counters: u32, state: u32 }
+    Allocate = 0xbd01 { count: u32, counters: u32 }
+    Free = 0xbd02 { counters: u32, reserved: u32 }
+    Configure = 0xbd03 { counters: u32, reserved: u32, configs: [Config; MAX_COUNTERS] }
+    Write = 0xbd04 { counters: u32, reserved: u32, values: [u64; MAX_COUNTERS] }
+    Read = 0xbd05 { counters: u32, state: u32, counts: [Count; MAX_COUNTERS] }
+    Attach = 0xbd06 { target: u32, id: i32 }
+    TraceConfigure = 0xbd0a { rings: u32, capacity: u32, threshold: u32, reserved: u32 }
+    TraceStatus = 0xbd0b { first: u64, end: u64, dropped: u64 }
+    TraceRead = 0xbd0c { index: u64, count: u32, reserved: u32, records: [[u64; 2]; RECORDS_PER_READ] }
+    TraceDrain = 0xbd0d { index: u64, count: u32, reserved: u32, records: [[u64; 2]; RECORDS_PER_READ] }
+    TraceClear = 0xbd0e { end: u64 }
 }
 
 /// The calls that take no argument.
 #[derive(Clone, Copy)]
-pub(crate) enum Order {
+pub(crate) enum Command {
     Detach = 7,
     Start = 8,
     Stop = 9,
@@ -91,23 +65,16 @@ pub(crate) struct Overflow {
     pub(crate) time_ns: u64,
 }
 
-/// Makes a call with an argument of zeros that `fill` has changed, and returns the reply.
 #[allow(unsafe_code)]
-pub(crate) fn call<A: Argument>(device: BorrowedFd, fill: impl FnOnce(&mut A)) -> io::Result<A> {
-    #[repr(C)]
-    struct Whole<A>(Head, A);
-    let size = size_of::<Whole<A>>() as u32;
-    let mut whole = Whole(Head { size, tag: 0 }, A::new_zeroed());
-    fill(&mut whole.1);
-    // SAFETY: the driver touches `size` bytes at most, and any bytes make a valid `A`.
-    check(unsafe { libc::ioctl(device.as_raw_fd(), A::CALL as _, &raw mut whole) })?;
-    Ok(whole.1)
-}
-
-#[allow(unsafe_code)]
-pub(crate) fn order(device: BorrowedFd, order: Order) -> io::Result<()> {
+pub(crate) fn command(device: BorrowedFd, command: Command) -> io::Result<()> {
     // SAFETY: these calls touch none of our memory.
-    check(unsafe { libc::ioctl(device.as_raw_fd(), (FIRST_CALL + order as u32) as _, 0usize) })
+    check(unsafe {
+        libc::ioctl(
+            device.as_raw_fd(),
+            (FIRST_CALL + command as u32) as _,
+            0usize,
+        )
+    })
 }
 
 fn check(result: libc::c_int) -> io::Result<()> {
@@ -120,6 +87,7 @@ fn check(result: libc::c_int) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use vpmu_headers::{Header, layout};
+    use vpmu_ioctl::Argument as _;
 
     use super::*;
     use crate::{Rings, State};
@@ -158,9 +126,9 @@ mod tests {
             ("WRITE", Write::CALL),
             ("READ", Read::CALL),
             ("ATTACH", Attach::CALL),
-            ("DETACH", FIRST_CALL + Order::Detach as u32),
-            ("START", FIRST_CALL + Order::Start as u32),
-            ("STOP", FIRST_CALL + Order::Stop as u32),
+            ("DETACH", FIRST_CALL + Command::Detach as u32),
+            ("START", FIRST_CALL + Command::Start as u32),
+            ("STOP", FIRST_CALL + Command::Stop as u32),
             ("TARGET_THREAD", TARGET_THREAD),
             ("TARGET_CPU", TARGET_CPU),
             ("MESSAGE_OVERFLOW", MESSAGE_OVERFLOW),

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use nix::time::ClockId;
 use vpmu_core::{
-    Architectural, Event, EventKind, Health, Meter, NO_ALARM, Reading, Refusal, Rings, Source,
+    AfterRun, Architectural, Event, EventKind, Health, Meter, NO_ALARM, Reading, Refusal, Rings,
+    Source,
 };
 
 use crate::Attachment;
@@ -97,7 +98,7 @@ struct State {
 /// Counts the time that the vCPU's thread spends in `KVM_RUN`, as cycles of the TSC.
 ///
 /// A halted vCPU sleeps, so that time is left out, provided that the VMM turns KVM's halt
-/// polling off. Clones share one clock: the VMM keeps one, and the vPMU gets another.
+/// polling off. Clones share one clock.
 #[derive(Clone)]
 pub struct Clock {
     state: Rc<RefCell<State>>,
@@ -217,6 +218,21 @@ impl State {
 }
 
 impl Source for Clock {
+    fn before_run(&mut self) -> io::Result<()> {
+        self.entering_guest()
+    }
+
+    fn after_run(&mut self) -> AfterRun {
+        match self.left_guest() {
+            true => AfterRun::WantsRing,
+            false => AfterRun::Nothing,
+        }
+    }
+
+    fn observe_ring(&mut self, ring: Option<Rings>) {
+        self.observe(ring.map_or(Activity::Halted, Activity::Running));
+    }
+
     fn open(&mut self, event: Event) -> Result<Box<dyn Meter>, Refusal> {
         if !Self::can_count(event.kind) {
             return Err(Refusal::Unsupported);

@@ -3,7 +3,7 @@
 //! A source belongs to the thread that runs its vCPU. When an alarm is due it sends that
 //! thread a signal of the VMM's choosing, which makes `KVM_RUN` return.
 //!
-//! `examples/embed.rs` adds a vPMU to a bare kvm-ioctls loop.
+//! `examples/embed.rs` drives a source by hand. A whole VMM is easier with `vpmu-kvm`.
 
 mod clock;
 mod exact;
@@ -13,6 +13,11 @@ mod timer;
 
 pub use clock::{Activity, Clock};
 pub use exact::Exact;
-pub use hardware::{Borrowed, Error, Hardware, HostPmu, Order, host_vendor, lend};
-pub use module::{Attachment, HostModule, Reserved, Switch, SwitchKind, SwitchRing};
+pub use hardware::{BorrowRequest, Borrowed, Error, Hardware, HostPmu, host_vendor, lend};
+pub use module::{Attachment, HostModule, Reserved, Switch, SwitchCounter, SwitchKind, SwitchRing};
 pub use timer::WakeTimer;
+pub use vpmu_perf::Obstacle;
+
+/// The former name of [`BorrowRequest`].
+#[deprecated(note = "renamed to `BorrowRequest`")]
+pub type Order = BorrowRequest;

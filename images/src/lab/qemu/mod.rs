@@ -40,8 +40,6 @@ pub enum Error {
     Spawn(PathBuf, #[source] io::Error),
     #[error("{SKID_VAR} must be a number of instructions, not {0:?}")]
     Skid(String),
-    #[error("cannot use the lab's settings")]
-    Setting(#[source] io::Error),
     #[error(transparent)]
     Share(#[from] tallyvm_share::Error),
 }

@@ -82,6 +82,10 @@ impl Destination {
         Ok(file)
     }
 
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub(crate) fn keep(&mut self) {
         self.undo = None;
     }

@@ -12,7 +12,7 @@ use tallyvm_machine::control::Sampling;
 use vpmu_capture::{Event, Rate};
 
 pub(crate) use file::Destination;
-pub(crate) use session::{Session, in_background};
+pub(crate) use session::Session;
 
 use crate::units::parse_time;
 use crate::until::Until;

@@ -2,14 +2,13 @@
 
 use std::io::Write;
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc::{self, Receiver};
-use std::thread::{self, JoinHandle};
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use anyhow::{anyhow, bail};
+use anyhow::bail;
 use tallyvm_images::lab::Flavour;
 use tallyvm_machine::control::{Name, Request, Response, Sampling, Vm};
-use vpmu_capture::{Error, OWN_THREADS, Options, Rate, Recorder, Subject, Target, Totals};
+use vpmu_capture::{Error, Options, Rate, Recorder, Subject, Target, Totals};
 use vpmu_profile::recording::Switches;
 
 use crate::switches::SwitchWatch;
@@ -67,6 +66,22 @@ impl Session {
             switches_read: Instant::now(),
             sampling,
         })
+    }
+
+    /// Samples one VM, and its host if `sampling` says so.
+    pub(crate) fn of_vm(
+        name: &Name,
+        sampling: Sampling,
+        out: impl Write + Send + 'static,
+        on_note: fn(&str),
+    ) -> anyhow::Result<Self> {
+        let host = sampling.host;
+        let mut session = Self::new(sampling, out, on_note)?;
+        session.attach(&vms::find(name)?)?;
+        if host {
+            session.recorder.attach_host()?;
+        }
+        Ok(session)
     }
 
     pub(crate) fn attach(&mut self, vm: &Vm) -> anyhow::Result<()> {
@@ -174,36 +189,4 @@ fn greet(vm: &Vm, for_labs: &Sampling) -> anyhow::Result<Contact> {
         )),
         _ => bail!("its answer makes no sense; use the tallyvm that started it"),
     }
-}
-
-/// Records one VM on a thread of its own, until it ends or `is_time` says so. Sampling has begun
-/// when this returns.
-pub(crate) fn in_background(
-    name: Name,
-    sampling: Sampling,
-    out: impl Write + Send + 'static,
-    on_note: fn(&str),
-    is_time: impl FnMut() -> bool + Send + 'static,
-) -> anyhow::Result<JoinHandle<Option<Result<Totals, Error>>>> {
-    let (report, started) = mpsc::channel();
-    let record = move || {
-        let start = || {
-            let host = sampling.host;
-            let mut session = Session::new(sampling, out, on_note)?;
-            session.attach(&vms::find(&name)?)?;
-            if host {
-                session.recorder.attach_host()?;
-            }
-            anyhow::Ok(session)
-        };
-        let session = start().map_err(|error| report.send(error)).ok()?;
-        drop(report);
-        Some(session.run(is_time))
-    };
-    let thread = thread::Builder::new()
-        .name(OWN_THREADS.into())
-        .spawn(record)?;
-    started
-        .recv()
-        .map_or(Ok(thread), |error| Err(anyhow!(error)))
 }

@@ -9,8 +9,9 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use nix::unistd::{self, Gid, Group, Uid};
 use tallyvm_images::layout::Share;
 use tallyvm_images::session::User;
+use tallyvm_machine::MAX_CPUS;
 use tallyvm_machine::control::Name;
-use tallyvm_machine::{MAX_CPUS, Model, VpmuOptions};
+use vpmu_kvm::{Model, Options as VpmuOptions};
 
 use super::devices::{DiskOption, NetOption};
 use crate::units::{parse_size, parse_time};
@@ -18,9 +19,9 @@ use crate::units::{parse_size, parse_time};
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// Give the guest performance counters (--help lists the options)
-    #[arg(long, value_name = "OPTIONS", long_help = vpmu_help(), value_parser = parse_vpmu)]
+    #[arg(long, value_name = "OPTIONS", long_help = vpmu_help())]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "")]
-    pub(super) vpmu: Option<Typed<VpmuOptions>>,
+    pub(super) vpmu: Option<VpmuOptions>,
 
     /// Number of vCPUs
     #[arg(long, value_name = "N", default_value_t = default_cpus(), value_parser = parse_cpus)]
@@ -60,7 +61,7 @@ pub(crate) struct Args {
 
     /// Run the command as USER[:GROUP], by name or number; not with --disk [default: you]
     #[arg(long, value_parser = parse_user)]
-    pub(super) user: Option<Typed<User>>,
+    pub(super) user: Option<User>,
 
     /// Give the guest a raw image as a disk; the first is its root, and it sees nothing of the host but --share
     #[arg(long, value_name = "FILE[,format=raw][,ro]", conflicts_with = "user")]
@@ -115,6 +116,10 @@ pub(crate) struct Args {
     /// The command to run in the guest [default: your shell]
     #[arg(trailing_var_arg = true)]
     pub(super) command: Vec<OsString>,
+
+    /// Each option that was given, by its long name, with its value if it takes one.
+    #[arg(skip)]
+    pub(super) typed: Vec<(String, Option<OsString>)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -124,16 +129,26 @@ pub(super) enum When {
     Always,
 }
 
-/// A value and the words that it was parsed from, for passing on to the tallyvm in a lab.
-#[derive(Clone)]
-pub(super) struct Typed<T> {
-    pub(super) value: T,
-    pub(super) text: String,
-}
-
 impl Args {
+    /// Keeps the options as they were typed, for the tallyvm in an automatic lab.
+    pub(crate) fn note_typed(&mut self, matches: &clap::ArgMatches) {
+        let command = <Self as clap::Args>::augment_args(clap::Command::new("run"));
+        for option in command.get_arguments() {
+            let id = option.get_id().as_str();
+            if let Some(name) = option.get_long()
+                && matches.value_source(id) == Some(clap::parser::ValueSource::CommandLine)
+            {
+                let takes_values = option.get_action().takes_values();
+                let typed =
+                    |value: &std::ffi::OsStr| (name.into(), takes_values.then(|| value.into()));
+                self.typed
+                    .extend(matches.get_raw(id).into_iter().flatten().map(typed));
+            }
+        }
+    }
+
     pub(super) fn vpmu(&self) -> Option<&VpmuOptions> {
-        self.vpmu.as_ref().map(|vpmu| &vpmu.value)
+        self.vpmu.as_ref()
     }
 
     pub(super) fn is_paravirt(&self) -> bool {
@@ -161,18 +176,8 @@ fn parse_cpus(text: &str) -> Result<u8, String> {
     cpus.ok_or_else(|| format!("a guest has 1 to {MAX_CPUS} vCPUs"))
 }
 
-fn parse_vpmu(text: &str) -> Result<Typed<VpmuOptions>, String> {
-    let value = text
-        .parse::<VpmuOptions>()
-        .map_err(|error| error.to_string())?;
-    Ok(Typed {
-        value,
-        text: text.into(),
-    })
-}
-
 /// The guest has the host's accounts, so they are looked up here. A bare number needs none.
-fn parse_user(text: &str) -> Result<Typed<User>, String> {
+fn parse_user(text: &str) -> Result<User, String> {
     let (user, group) = text
         .split_once(':')
         .map_or((text, None), |(u, g)| (u, Some(g)));
@@ -204,10 +209,7 @@ fn parse_user(text: &str) -> Result<Typed<User>, String> {
         value.gid = (number(group).or_else(by_name))
             .ok_or("there is no such group; `getent group` lists them")?;
     }
-    Ok(Typed {
-        value,
-        text: text.into(),
-    })
+    Ok(value)
 }
 
 #[cfg(test)]
@@ -220,7 +222,10 @@ pub(super) mod tests {
         words: impl IntoIterator<Item = T>,
     ) -> Result<Args, clap::Error> {
         let command = Args::augment_args(clap::Command::new("run").no_binary_name(true));
-        Args::from_arg_matches(&command.try_get_matches_from(words)?)
+        let matches = command.try_get_matches_from(words)?;
+        let mut args = Args::from_arg_matches(&matches)?;
+        args.note_typed(&matches);
+        Ok(args)
     }
 
     #[test]
@@ -253,7 +258,7 @@ pub(super) mod tests {
 
     #[test]
     fn users_by_name_and_number() {
-        let ids = |text| parse_user(text).map(|user| (user.value.uid, user.value.gid));
+        let ids = |text| parse_user(text).map(|user| (user.uid, user.gid));
         assert_eq!(ids("root"), Ok((0, 0)));
         assert_eq!(ids("root:7"), Ok((0, 7)));
         assert_eq!(ids("54321"), Ok((54321, 54321)));

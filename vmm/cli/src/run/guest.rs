@@ -12,8 +12,9 @@ use tallyvm_images::lab::Flavour;
 use tallyvm_images::layout::{Export, Layout};
 use tallyvm_images::session::Plan;
 use tallyvm_images::{Cache, Kernel, init, modules_disk};
-use tallyvm_machine::snapshot::Snapshot;
-use tallyvm_machine::{Disk, KernelKind, Tap, VpmuOptions};
+use tallyvm_machine::snapshot::{Snapshot, check_not_saved};
+use tallyvm_machine::{Disk, KernelKind, Tap};
+use vpmu_kvm::Options as VpmuOptions;
 
 use super::Args;
 use super::devices::DiskOption;
@@ -75,7 +76,7 @@ impl<'a> Guest<'a> {
 
         check_distinct(&args.disk)?;
         let has_disk = !args.disk.is_empty();
-        let disks = match &snapshot {
+        let disks: Vec<_> = match &snapshot {
             Some(snapshot) => snapshot.disks(&Vec::from_iter(
                 args.disk
                     .iter()
@@ -83,6 +84,7 @@ impl<'a> Guest<'a> {
             ))?,
             None => (args.disk.iter().map(DiskOption::open)).collect::<Result<_, _>>()?,
         };
+        disks.iter().try_for_each(check_not_saved)?;
         if is_linux && has_disk && args.initrd.is_none() {
             init::check_root(&args.append.join(" "))?;
         }
@@ -104,7 +106,7 @@ impl<'a> Guest<'a> {
                 let layout = Layout::new(&cwd, &args.share)?;
                 let mut plan = Plan::new(args.command.clone(), &layout);
                 if let Some(user) = &args.user {
-                    plan.user = user.value.clone();
+                    plan.user = user.clone();
                 }
                 (Kind::Session(Box::new(plan)), layout.exports)
             }
@@ -128,7 +130,7 @@ impl<'a> Guest<'a> {
 
     pub(super) fn vpmu(&self) -> anyhow::Result<Option<VpmuOptions>> {
         Ok(match &self.snapshot {
-            Some(snapshot) => snapshot.vpmu(self.args.vpmu())?,
+            Some(snapshot) => snapshot.vpmu_options(self.args.vpmu())?,
             None => self.args.vpmu().cloned(),
         })
     }

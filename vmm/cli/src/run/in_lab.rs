@@ -186,6 +186,14 @@ fn lab_plan(lab: &Lab, guest: &Guest, name: &Name, has_broker: bool) -> anyhow::
     Ok(plan)
 }
 
+/// The options that the tallyvm inside gets another value for, mostly because they are paths.
+/// Any other is passed on as it was typed.
+#[rustfmt::skip]
+const REPLACED: [&str; 14] = [
+    "broker", "console", "cpus", "disk", "initrd", "kernel", "lab", "memory", "name", "record",
+    "record-through", "restore", "share", "summary",
+];
+
 fn inner_options(guest: &Guest, name: &Name) -> io::Result<Vec<OsString>> {
     let args = guest.args;
     let mut words = Vec::new();
@@ -222,21 +230,6 @@ fn inner_options(guest: &Guest, name: &Name) -> io::Result<Vec<OsString>> {
         option("record", path.into());
         option("record-through", Path::new(SCRATCH).join(RECORDING).into());
     }
-    if let Some(vpmu) = &args.vpmu {
-        option("vpmu", (&vpmu.text).into());
-    }
-    if let Some(tenant) = &args.tenant {
-        option("tenant", tenant.into());
-    }
-    if let Some(user) = &args.user {
-        option("user", (&user.text).into());
-    }
-    if let Some(timeout) = args.timeout {
-        option("timeout", format!("{}ms", timeout.as_millis()).into());
-    }
-    for text in &args.append {
-        option("append", text.into());
-    }
     for (index, share) in args.share.iter().enumerate() {
         let mut text = OsString::from(share_in_lab(index));
         if matches!(guest.kind, Kind::Session(_)) {
@@ -251,8 +244,14 @@ fn inner_options(guest: &Guest, name: &Name) -> io::Result<Vec<OsString>> {
         text.push(if share.writable { "" } else { ",ro" });
         option("share", text);
     }
-    words.extend(args.verbose.then(|| "--verbose".into()));
-    words.extend(args.no_jail.then(|| "--no-jail".into()));
+    let as_typed = args
+        .typed
+        .iter()
+        .filter(|(name, _)| !REPLACED.contains(&&**name));
+    words.extend(as_typed.map(|(name, value)| match value {
+        Some(value) => OsString::from_iter([format!("--{name}=").into(), value.clone()]),
+        None => format!("--{name}").into(),
+    }));
     words.push("--".into());
     words.extend(args.command.iter().cloned());
     Ok(words)
@@ -325,8 +324,8 @@ impl Running for Proxy {
             return Ok(Response::Elsewhere.into());
         }
         let inner = self.lab.connect(&self.socket)?;
-        let response = control::exchange(&inner, &request, vms::PATIENCE)?;
-        Ok(Answer::with_sequel(response, move |client| {
+        let response = control::exchange(&inner, &request, vms::TIMEOUT)?;
+        Ok(Answer::with_stream(response, move |client| {
             splice(&client, &inner)
         }))
     }
@@ -378,7 +377,7 @@ mod tests {
                 outer.command
             )
         );
-        assert_eq!(inner.user.unwrap().value, outer.user.unwrap().value);
+        assert_eq!(inner.user.unwrap(), outer.user.unwrap());
         let shares = ["/run/lab/share0:/etc,ro", "/run/lab/share1:/mnt"];
         assert_eq!(inner.share, shares.map(|share| share.parse().unwrap()));
     }

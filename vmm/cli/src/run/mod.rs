@@ -102,7 +102,7 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     };
     end_lease();
     let summary = result.unwrap_or_else(|error| {
-        log::error!("{error:#}");
+        log::error!("{}", crate::remedy::describe(&error));
         supervisor.summarise(Ending::failure(Reason::Error))
     });
     supervisor.publish(&summary)?;

@@ -1,29 +1,25 @@
-//! A VM's side of the profiler: answers its requests, and records itself for `--record`.
+//! A VM's side of the profiler: answers its requests, and starts the recording for `--record`.
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::JoinHandle;
 
 use anyhow::{Context, bail};
-
 use tallyvm_images::session::splice;
 use tallyvm_machine::Handle;
-use tallyvm_machine::control::{Answer, Client, Name, Request, Response, Sampling};
-use vpmu_capture::{Error, Namer, Totals};
+use tallyvm_machine::control::{Answer, Client, Request, Response};
 use vpmu_lease::protocol::NoticeKind;
 
 use super::Args;
 use super::supervisor::Observed;
-use crate::process::has_hung_up;
-use crate::record::{self, Destination};
-use crate::{snapshot, stat, switches, trace};
+use crate::profiler::{Profiler, Recording};
+use crate::record::Destination;
+use crate::{snapshot, switches, trace};
 
 /// A machine on this host, as a profiler sees it.
 pub(super) struct Profiled {
-    pub(super) name: Name,
+    pub(super) profiler: Arc<Profiler>,
     pub(super) machine: Handle,
     pub(super) folders: Vec<String>,
     pub(super) kernel: String,
@@ -70,7 +66,7 @@ impl Profiled {
 
     fn serve(&self, request: Request) -> anyhow::Result<Answer> {
         let relay =
-            |ours| Answer::with_sequel(Response::Done, move |client| splice(&client, &ours));
+            |ours| Answer::with_stream(Response::Done, move |client| splice(&client, &ours));
         Ok(match request {
             Request::Vcpus => {
                 let vcpus = self.machine.vcpu_stats()?;
@@ -80,36 +76,22 @@ impl Profiled {
             Request::Feed => {
                 let feed = self.machine.feed()?;
                 let (folders, kernel) = (self.folders.clone(), self.kernel.clone());
-                Answer::with_sequel(Response::Feed { folders, kernel }, move |client| {
+                Answer::with_stream(Response::Feed { folders, kernel }, move |client| {
                     feed.serve(&client)
                 })
             }
-            Request::Record(sampling) => {
-                let (ours, recorders) = UnixStream::pair()?;
-                let watched = recorders.try_clone()?;
-                let is_time = move || has_hung_up(&watched);
-                record::in_background(self.name.clone(), sampling, recorders, |_| (), is_time)?;
-                relay(ours)
-            }
-            Request::Count { events, host } => {
-                let events: Result<_, String> = events.iter().map(|event| event.parse()).collect();
-                let (ours, counters) = UnixStream::pair()?;
-                stat::serve(
-                    self.name.clone(),
-                    events.map_err(anyhow::Error::msg)?,
-                    host,
-                    counters,
-                )?;
-                relay(ours)
-            }
+            Request::Record(sampling) => relay(self.profiler.record(sampling)?),
+            Request::Count { events, host } => relay(self.profiler.count(events, host)?),
             Request::Trace {
                 pid,
                 branches,
                 duration,
             } => {
                 let folders = self.folders.iter().map(Into::into).collect();
-                let namer =
-                    Namer::new(folders, self.is_bare_metal.then_some(self.kernel.as_ref()))?;
+                let namer = self.profiler.namer(
+                    folders,
+                    self.is_bare_metal.then(|| PathBuf::from(&self.kernel)),
+                )?;
                 trace::serve(&self.machine, namer, pid, branches, duration)?
             }
             Request::Snapshot { copies_disks } => {
@@ -126,13 +108,6 @@ pub(super) struct OwnRecording {
     pub(super) file: File,
 }
 
-/// That recording, while it is made. Dropping it finishes it.
-pub(super) struct Recording {
-    destination: Destination,
-    has_ended: Arc<AtomicBool>,
-    recorder: Option<JoinHandle<Option<Result<Totals, Error>>>>,
-}
-
 impl OwnRecording {
     pub(super) fn create(args: &Args) -> anyhow::Result<Option<Self>> {
         let (destination, file) = match (&args.record, &args.record_through) {
@@ -146,33 +121,10 @@ impl OwnRecording {
         Ok(Some(Self { destination, file }))
     }
 
-    pub(super) fn start(mut self, name: &Name) -> anyhow::Result<Recording> {
-        let has_ended = Arc::<AtomicBool>::default();
-        let flag = has_ended.clone();
-        let is_time = move || flag.load(Ordering::Relaxed);
-        let recorder = record::in_background(
-            name.clone(),
-            Sampling::default(),
-            self.file,
-            record::warn,
-            is_time,
-        )
-        .context("cannot record")?;
+    pub(super) fn start(mut self, profiler: &Profiler) -> anyhow::Result<Recording> {
+        let recording = profiler.record_to_file(&self.file, self.destination.path().into());
+        let recording = recording.context("cannot record")?;
         self.destination.keep();
-        Ok(Recording {
-            destination: self.destination,
-            has_ended,
-            recorder: Some(recorder),
-        })
-    }
-}
-
-impl Drop for Recording {
-    /// A recording that went wrong does not change how the VM ended.
-    fn drop(&mut self) {
-        self.has_ended.store(true, Ordering::Relaxed);
-        if let Some(Ok(Some(outcome))) = self.recorder.take().map(JoinHandle::join) {
-            self.destination.announce(outcome);
-        }
+        Ok(recording)
     }
 }

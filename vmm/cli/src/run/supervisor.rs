@@ -166,7 +166,7 @@ impl Service for Supervisor {
                 let vm = lock(&self.vm).clone().context("it has not started yet");
                 let refusal = |error| {
                     Response::Refused {
-                        reason: format!("{error:#}"),
+                        reason: crate::remedy::describe(&error),
                     }
                     .into()
                 };

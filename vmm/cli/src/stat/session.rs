@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use tallyvm_machine::control::Vm;
-use vpmu_capture::{Event, EventCounts, Meter};
+use vpmu_capture::{Event, EventCounter, EventCounts};
 
 use super::interval::Interval;
 use super::watch::{self, Contact, Watch};
@@ -20,7 +20,7 @@ pub(crate) struct Session {
     watches: Vec<Watch>,
     newcomers: Option<Receiver<Greeted<Contact>>>,
     /// With its totals when the interval began.
-    host: Option<(Meter, Vec<EventCounts>)>,
+    host: Option<(EventCounter, Vec<EventCounts>)>,
     began: Instant,
     last_read: Instant,
     notes: Vec<String>,
@@ -42,7 +42,7 @@ impl Session {
         let mut session = Self::new(events);
         let of_labs = with_host && vms::labs_are_the_hosts();
         if with_host && !of_labs {
-            session.host = Some((Meter::of_host(events)?, Vec::new()));
+            session.host = Some((EventCounter::of_host(events)?, Vec::new()));
         }
         let events = events.to_vec();
         let greeted = vms::greet_all(move |vm| watch::greet(vm, &events, of_labs))?;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tallyvm_images::lab::Flavour;
 use tallyvm_machine::VcpuStats;
 use tallyvm_machine::control::{self, Name, Request, Response, Vm};
-use vpmu_capture::{Event, EventCounts, Meter, OWN_THREADS};
+use vpmu_capture::{Event, EventCounter, EventCounts, OWN_THREADS};
 use vpmu_profile::recording::Switches;
 
 use crate::switches::SwitchWatch;
@@ -59,7 +59,7 @@ pub(super) fn greet(vm: &Vm, events: &[Event], host: bool) -> anyhow::Result<Con
 }
 
 enum Source {
-    Here(Box<Meter>, Option<SwitchWatch>),
+    Here(Box<EventCounter>, Option<SwitchWatch>),
     InLab(UnixStream),
 }
 
@@ -76,7 +76,7 @@ impl Watch {
     pub(super) fn open(vm: Arc<Vm>, contact: Contact, events: &[Event]) -> anyhow::Result<Self> {
         let source = match contact {
             Contact::Here(vmm, switches) => {
-                let mut meter = Box::new(Meter::of_vm(vmm, events)?);
+                let mut meter = Box::new(EventCounter::of_vm(vmm, events)?);
                 if switches.as_ref().is_some_and(SwitchWatch::is_open) {
                     meter.ignore_exits();
                 }
@@ -156,13 +156,16 @@ pub(crate) fn serve(
             let vm = Arc::new(vms::find(&name)?);
             let watch = Watch::open(vm.clone(), greet(&vm, &events, false)?, &events)?;
             client.set_read_timeout(Some(BETWEEN_POLLS))?;
-            anyhow::Ok((watch, host.then(|| Meter::of_host(&events)).transpose()?))
+            anyhow::Ok((
+                watch,
+                host.then(|| EventCounter::of_host(&events)).transpose()?,
+            ))
         };
         let (mut watch, mut host) = start().map_err(|error| report.send(error)).ok()?;
         drop(report);
         loop {
             watch.poll();
-            host.iter_mut().for_each(Meter::poll);
+            host.iter_mut().for_each(EventCounter::poll);
             match (&client).read(&mut [0]).map_err(|error| error.kind()) {
                 Err(ErrorKind::WouldBlock | ErrorKind::Interrupted) => continue,
                 Ok(0) | Err(_) => return Some(()),

@@ -1,10 +1,9 @@
 //! A branch as a line of text.
 
-use std::path::Path;
-
 use tallyvm_machine::LastBranch;
-use vpmu_capture::Namer;
 use vpmu_profile::inert;
+
+use crate::profiler::RemoteNamer;
 
 /// One end of a branch.
 pub(super) fn place(address: u64, function: Option<&str>) -> String {
@@ -16,8 +15,10 @@ pub(super) fn place(address: u64, function: Option<&str>) -> String {
 }
 
 /// What a crashed guest's vCPUs did last, oldest first.
-pub(crate) fn last_branches(branches: &[LastBranch], bare_kernel: Option<&Path>) -> Vec<String> {
-    let mut namer = Namer::new(Vec::new(), bare_kernel).ok();
+pub(crate) fn last_branches(
+    branches: &[LastBranch],
+    mut namer: Option<RemoteNamer>,
+) -> Vec<String> {
     let mut end = |address, function: &Option<String>| {
         let function = function
             .clone()

@@ -10,14 +10,14 @@ use std::time::{Duration, Instant};
 
 use tallyvm_machine::control::{Answer, Response};
 use tallyvm_machine::{Error, Handle, Stretch, Trace};
-use vpmu_capture::Namer;
 use vpmu_guest::Mapping;
 use vpmu_profile::inert;
 
 use super::END;
 use super::lines::place;
 use crate::process::has_hung_up;
-use crate::vms::PATIENCE;
+use crate::profiler::RemoteNamer;
+use crate::vms::TIMEOUT;
 
 /// The guest waits for the reader, but not for ever.
 const LONGEST_STALL: Duration = Duration::from_secs(10);
@@ -27,12 +27,12 @@ const MOST_PLACES: usize = 1 << 16;
 /// Starts a trace once the guest has booted, and answers with the lines of at most `most` branches.
 pub(crate) fn serve(
     machine: &Handle,
-    namer: Namer,
+    namer: RemoteNamer,
     pid: Option<u32>,
     most: Option<u64>,
     duration: Duration,
 ) -> anyhow::Result<Answer> {
-    let deadline = Instant::now() + PATIENCE * 3 / 4;
+    let deadline = Instant::now() + TIMEOUT * 3 / 4;
     let trace = loop {
         match machine.trace(pid) {
             Err(Error::Booting) if Instant::now() < deadline => thread::sleep(10 * BETWEEN_LOOKS),
@@ -49,7 +49,7 @@ pub(crate) fn serve(
         namer,
     };
     // The client says what it means that the last line is missing.
-    Ok(Answer::with_sequel(Response::Done, move |client| {
+    Ok(Answer::with_stream(Response::Done, move |client| {
         _ = printer.print(&client)
     }))
 }
@@ -57,7 +57,7 @@ pub(crate) fn serve(
 struct Printer {
     machine: Handle,
     trace: Trace,
-    namer: Namer,
+    namer: RemoteNamer,
     left: u64,
     ends: Option<Instant>,
     /// The text of recent addresses, under these mappings.

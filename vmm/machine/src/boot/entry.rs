@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 use super::{PAGE_SIZE, multiboot, write_low};
 use crate::error::{Context, Result};
 use crate::memory::{BOOT_INFO, BOOT_STACK_TOP, GDT, PAGE_TABLES};
-use crate::vcpu::segment::Descriptor;
+use vpmu_kvm::Descriptor;
 
 const CODE_32: Descriptor = Descriptor(0x00cf_9b00_0000_ffff);
 const CODE_64: Descriptor = Descriptor(0x00af_9b00_0000_ffff);
@@ -60,7 +60,7 @@ impl Entry {
     }
 
     pub(crate) fn enter(self, vcpu: &VcpuFd) -> Result<()> {
-        let mut sregs = vcpu.get_sregs().to("read the boot vCPU's registers")?;
+        let mut sregs = vcpu.get_sregs().context("read the boot vCPU's registers")?;
         let data = DATA.load(DATA_SELECTOR);
         sregs.cs = self.code().load(CODE_SELECTOR);
         [sregs.ds, sregs.es, sregs.fs, sregs.gs, sregs.ss] = [data; 5];
@@ -86,7 +86,8 @@ impl Entry {
                 (regs.rip, regs.rax, regs.rbx) = (rip, multiboot::LOADER_MAGIC, BOOT_INFO);
             }
         }
-        vcpu.set_sregs(&sregs).to("set the boot vCPU's mode")?;
-        vcpu.set_regs(&regs).to("set the boot vCPU's registers")
+        vcpu.set_sregs(&sregs).context("set the boot vCPU's mode")?;
+        vcpu.set_regs(&regs)
+            .context("set the boot vCPU's registers")
     }
 }

@@ -33,7 +33,7 @@ pub enum KernelKind {
 
 impl KernelKind {
     /// Checks that the file is a whole kernel, and says of which kind.
-    pub fn probe(path: &Path) -> Result<Self, crate::Error> {
+    pub fn probe(path: &Path) -> Result<Self, crate::error::Error> {
         Ok(Kernel::open(path)?.kind())
     }
 

@@ -17,6 +17,7 @@ pub(crate) use entry::Entry;
 pub(crate) use image::Kernel;
 pub use image::KernelKind;
 
+use crate::error::BootError as Error;
 use crate::memory::{self, ACPI, CMDLINE, CONVENTIONAL_END, MIB, PCI_ECAM};
 
 /// Linux's limit on x86, with the closing NUL.
@@ -24,36 +25,6 @@ const CMDLINE_SIZE: usize = 2048;
 const PAGE_SIZE: u64 = 4096;
 /// The lowest limit that a 64-bit Linux puts on its initial RAM disk's address.
 const INITRD_END: u64 = 2 << 30;
-
-/// Why a kernel cannot be booted.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("cannot read the {what} {}: {cause}; check the path given to --{what}", path.display())]
-    Unreadable {
-        what: &'static str,
-        path: PathBuf,
-        cause: io::Error,
-    },
-    #[error(
-        "the kernel {} is truncated: it has {has} bytes and needs at least {needs}; \
-         copy or build it again",
-        path.display()
-    )]
-    Truncated { path: PathBuf, has: u64, needs: u64 },
-    #[error(
-        "{} is not a kernel that tallyvm can boot: {why}; give an x86-64 bzImage or ELF kernel, \
-         or a multiboot one, or leave --kernel out",
-        path.display()
-    )]
-    Foreign { path: PathBuf, why: &'static str },
-    #[error("the kernel and its initrd need {needs} MiB below 3 GiB; raise --memory")]
-    NoRoom { needs: u64 },
-    #[error(
-        "the kernel's command line has {0} bytes, and the limit is {limit}; shorten --append",
-        limit = CMDLINE_SIZE - 1
-    )]
-    LongCmdline(usize),
-}
 
 fn unreadable(what: &'static str, path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| Error::Unreadable {
@@ -90,7 +61,10 @@ impl Boot {
     pub(crate) fn open(kernel: &Path, initrd: Option<&Path>, cmdline: &str) -> Result<Self, Error> {
         let kernel = Kernel::open(kernel)?;
         if cmdline.len() >= CMDLINE_SIZE {
-            return Err(Error::LongCmdline(cmdline.len()));
+            return Err(Error::LongCmdline {
+                length: cmdline.len(),
+                limit: CMDLINE_SIZE - 1,
+            });
         }
         let open_initrd = |path: &Path| {
             let (file, size) = open(path).map_err(unreadable("initrd", path))?;

@@ -98,13 +98,13 @@ fn limits_are_refused_by_name() {
     assert!(boot(&elf(), &"x".repeat(2047)).is_ok());
     assert!(matches!(
         boot(&elf(), &"x".repeat(2048)),
-        Err(Error::LongCmdline(2048))
+        Err(Error::LongCmdline { length: 2048, .. })
     ));
 }
 
 #[test]
 fn the_tables_of_the_largest_machine_fit() {
-    assert!(acpi::tables(crate::MAX_CPUS).len() as u64 <= ACPI.end - ACPI.start);
+    assert!(acpi::tables(crate::cpuid::MAX_CPUS).len() as u64 <= ACPI.end - ACPI.start);
 }
 
 proptest! {

@@ -16,7 +16,7 @@ use std::path::PathBuf;
 
 pub use name::Name;
 pub use protocol::{Request, Response, Sampling, Status, exchange, receive, send};
-pub use registry::{Claim, RUNTIME_DIR_VARIABLE, Vm, default_socket_path, running};
+pub use registry::{Claim, RUNTIME_DIR_VARIABLE, Vm, default_socket_path, running, runtime_folder};
 pub use server::{Answer, Client, Server, Service};
 
 /// Why a VM cannot be named, found or spoken to.

@@ -1,5 +1,5 @@
 //! What goes over a control connection: one request, then one response, and for some requests
-//! a sequel.
+//! a stream.
 //!
 //! A message is two little-endian `u32`s, the protocol's version and the body's size, and then
 //! the body as JSON. Readers skip fields that they do not know and refuse requests that they do
@@ -12,9 +12,11 @@ use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use vpmu_base::framing::{self, BadHeader};
+use vpmu_kvm::{LeaseStatus, VpmuStatus};
 
 use super::Error;
-use crate::{LeaseStatus, VcpuStats, VpmuStatus};
+use crate::stats::VcpuStats;
 
 pub(super) const VERSION: u32 = 1;
 pub(super) const MAX_BODY: usize = 256 << 10;
@@ -128,13 +130,13 @@ pub struct Status {
     pub lease: Option<LeaseStatus>,
 }
 
-/// Sends a request over a fresh connection and waits for the response, for `patience` in all.
+/// Sends a request over a fresh connection and waits for the response, for `timeout` in all.
 pub fn exchange(
     stream: &UnixStream,
     request: &Request,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<Response, Error> {
-    let mut stream = Timed::new(stream, patience);
+    let mut stream = Timed::new(stream, timeout);
     send(&mut stream, request)?;
     receive(&mut stream)
 }
@@ -145,22 +147,17 @@ pub fn send(to: &mut impl Write, message: &impl Serialize) -> Result<(), Error> 
     if body.len() > MAX_BODY {
         return Err(Error::TooLarge(body.len()));
     }
-    let header = [VERSION, body.len() as u32].map(u32::to_le_bytes);
-    Ok(to.write_all(&[header.as_flattened(), &body].concat())?)
+    Ok(to.write_all(&framing::frame(VERSION, &body))?)
 }
 
 /// Reads one message.
 pub fn receive<T: DeserializeOwned>(from: &mut impl Read) -> Result<T, Error> {
     let mut header = [[0; 4]; 2];
     from.read_exact(header.as_flattened_mut())?;
-    let [version, size] = header.map(u32::from_le_bytes);
-    let size = size as usize;
-    if version != VERSION {
-        return Err(Error::Version(version));
-    }
-    if size > MAX_BODY {
-        return Err(Error::TooLarge(size));
-    }
+    let size = framing::body_size(header, VERSION, MAX_BODY).map_err(|bad| match bad {
+        BadHeader::Version(version) => Error::Version(version),
+        BadHeader::TooLarge(size) => Error::TooLarge(size),
+    })?;
     let mut body = vec![0; size];
     from.read_exact(&mut body)?;
     Ok(serde_json::from_slice(&body)?)
@@ -174,8 +171,8 @@ pub(super) struct Timed<'a> {
 }
 
 impl<'a> Timed<'a> {
-    pub(super) fn new(stream: &'a UnixStream, patience: Duration) -> Self {
-        let deadline = Instant::now() + patience;
+    pub(super) fn new(stream: &'a UnixStream, timeout: Duration) -> Self {
+        let deadline = Instant::now() + timeout;
         Self { stream, deadline }
     }
 
@@ -187,7 +184,7 @@ impl<'a> Timed<'a> {
 }
 
 impl Drop for Timed<'_> {
-    /// A sequel has no deadline.
+    /// A stream has no deadline.
     fn drop(&mut self) {
         let _ = self.stream.set_read_timeout(None);
         let _ = self.stream.set_write_timeout(None);

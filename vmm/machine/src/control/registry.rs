@@ -46,6 +46,11 @@ fn folder_path(parent: Option<&Path>, user: Uid) -> PathBuf {
     parent.join(format!("{FOLDER_PREFIX}{user}"))
 }
 
+/// The folder that has this user's control sockets.
+pub fn runtime_folder() -> PathBuf {
+    folder_path(chosen_parent().as_deref(), geteuid())
+}
+
 /// Where this user's VM of that name listens when [`RUNTIME_DIR_VARIABLE`] is not set.
 pub fn default_socket_path(name: &Name) -> PathBuf {
     folder_path(None, geteuid()).join(format!("{name}{SOCKET}"))
@@ -295,9 +300,9 @@ impl Vm {
         Ok(self.connect()?.1)
     }
 
-    /// Sends it a request, and waits at most `patience` for the response.
-    pub fn ask(&self, request: &Request, patience: Duration) -> Result<Response, Error> {
-        exchange(&self.connect()?.0, request, patience)
+    /// Sends it a request, and waits at most `timeout` for the response.
+    pub fn ask(&self, request: &Request, timeout: Duration) -> Result<Response, Error> {
+        exchange(&self.connect()?.0, request, timeout)
     }
 
     /// A fresh connection for one [`exchange`], and the process at its other end.

@@ -16,9 +16,9 @@ use super::{Claim, Error, Request, Response};
 /// Each client has a thread, so that a slow one delays nobody. Further ones are hung up on.
 const MAX_CLIENTS: usize = 32;
 /// Clients that stay must leave room for `ps` and `stop`.
-const MOST_SEQUELS: usize = 8;
+const MOST_STREAMS: usize = 8;
 /// How long a client may take over sending its request, and again over reading the response.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Whatever stands behind a control socket.
 pub trait Service: Send + Sync {
@@ -26,7 +26,7 @@ pub trait Service: Send + Sync {
     fn handle(&self, request: Request, client: Client) -> Answer;
 }
 
-/// Who asks, by the kernel's word.
+/// The peer's credentials (SO_PEERCRED).
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Client {
     /// The user.
@@ -35,26 +35,32 @@ pub struct Client {
     pub pid: i32,
 }
 
-type Sequel = Box<dyn FnOnce(UnixStream)>;
+type Streamer = Box<dyn FnOnce(UnixStream)>;
 
 /// A response, and what is to be done with the connection after it.
 pub struct Answer {
     response: Response,
-    sequel: Option<Sequel>,
+    stream: Option<Streamer>,
 }
 
 impl Answer {
-    /// `sequel` has the connection, and the client's thread, for as long as it likes.
-    pub fn with_sequel(response: Response, sequel: impl FnOnce(UnixStream) + 'static) -> Self {
-        let sequel = Some(Box::new(sequel) as Sequel);
-        Self { response, sequel }
+    /// The former name of [`Self::with_stream`].
+    #[deprecated(note = "renamed to `with_stream`")]
+    pub fn with_sequel(response: Response, stream: impl FnOnce(UnixStream) + 'static) -> Self {
+        Self::with_stream(response, stream)
+    }
+
+    /// `stream` has the connection, and the client's thread, for as long as it likes.
+    pub fn with_stream(response: Response, stream: impl FnOnce(UnixStream) + 'static) -> Self {
+        let stream = Some(Box::new(stream) as Streamer);
+        Self { response, stream }
     }
 }
 
 impl From<Response> for Answer {
     fn from(response: Response) -> Self {
-        let sequel = None;
-        Self { response, sequel }
+        let stream = None;
+        Self { response, stream }
     }
 }
 
@@ -99,7 +105,7 @@ impl Drop for Server {
 
 fn accept_clients(listener: &UnixListener, service: &Arc<dyn Service>) {
     let mut clients: Vec<JoinHandle<()>> = Vec::new();
-    let sequels = Arc::new(AtomicUsize::new(0));
+    let streams = Arc::new(AtomicUsize::new(0));
     for stream in listener.incoming() {
         let stream = match stream {
             Ok(stream) => stream,
@@ -114,9 +120,9 @@ fn accept_clients(listener: &UnixListener, service: &Arc<dyn Service>) {
         let Some(client) = owner_or_root(&stream).filter(|_| clients.len() < MAX_CLIENTS) else {
             continue;
         };
-        let (service, sequels) = (Arc::clone(service), Arc::clone(&sequels));
+        let (service, streams) = (Arc::clone(service), Arc::clone(&streams));
         clients.extend(
-            thread::Builder::new().spawn(move || answer(stream, client, &*service, &sequels)),
+            thread::Builder::new().spawn(move || answer(stream, client, &*service, &streams)),
         );
     }
 }
@@ -128,27 +134,27 @@ fn owner_or_root(stream: &UnixStream) -> Option<Client> {
     (uid == 0 || uid == geteuid().as_raw()).then_some(Client { uid, pid })
 }
 
-fn answer(stream: UnixStream, client: Client, service: &dyn Service, sequels: &AtomicUsize) {
+fn answer(stream: UnixStream, client: Client, service: &dyn Service, streams: &AtomicUsize) {
     let refuse = |reason: String| Answer::from(Response::Refused { reason });
-    let mut answer = match receive(&mut Timed::new(&stream, PATIENCE)) {
+    let mut answer = match receive(&mut Timed::new(&stream, TIMEOUT)) {
         Ok(request) => service.handle(request, client),
         Err(Error::Io(_) | Error::Timeout) => return,
         Err(_) => {
             refuse("the VM does not know this request; use the tallyvm that started it".into())
         }
     };
-    let one_more = |count| (count < MOST_SEQUELS).then_some(count + 1);
-    if answer.sequel.is_some()
-        && (sequels.fetch_update(Ordering::SeqCst, Ordering::SeqCst, one_more)).is_err()
+    let one_more = |count| (count < MOST_STREAMS).then_some(count + 1);
+    if answer.stream.is_some()
+        && (streams.fetch_update(Ordering::SeqCst, Ordering::SeqCst, one_more)).is_err()
     {
         answer = refuse(format!(
-            "it has {MOST_SEQUELS} profilers already; end one of them"
+            "it has {MOST_STREAMS} profilers already; end one of them"
         ));
     }
-    // A client that has left is not our concern. A sequel finds that out for itself.
-    let _ = send(&mut Timed::new(&stream, PATIENCE), &answer.response);
-    if let Some(sequel) = answer.sequel {
-        sequel(stream);
-        sequels.fetch_sub(1, Ordering::SeqCst);
+    // A client that has left is not our concern. A stream finds that out for itself.
+    let _ = send(&mut Timed::new(&stream, TIMEOUT), &answer.response);
+    if let Some(streamer) = answer.stream {
+        streamer(stream);
+        streams.fetch_sub(1, Ordering::SeqCst);
     }
 }

@@ -17,7 +17,7 @@ use super::protocol::{MAX_BODY, VERSION, receive, send};
 use super::registry::Folder;
 use super::*;
 
-const PATIENCE: Duration = Duration::from_secs(4);
+const TIMEOUT: Duration = Duration::from_secs(4);
 
 struct Obliging;
 
@@ -66,7 +66,7 @@ fn a_vm_is_found_and_answers_until_it_ends() {
         (server.claim().name(), getpid())
     );
     assert!(matches!(
-        vm.ask(&Request::Stop, PATIENCE),
+        vm.ask(&Request::Stop, TIMEOUT),
         Ok(Response::Done)
     ));
 
@@ -135,7 +135,7 @@ fn a_silent_client_delays_nobody() {
     let runtime = Runtime::new();
     let (_server, vm) = runtime.serve("a");
     let _silent = vm.connect().unwrap();
-    assert!(vm.ask(&Request::Status, PATIENCE).is_ok());
+    assert!(vm.ask(&Request::Status, TIMEOUT).is_ok());
 }
 
 #[test]

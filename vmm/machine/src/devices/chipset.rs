@@ -12,14 +12,14 @@ use crate::error::{Context, Result};
 /// They must precede the vCPUs.
 pub(crate) fn add(vm: &VmFd, is_linux: bool) -> Result<()> {
     vm.create_irq_chip()
-        .to("create the interrupt controllers")?;
+        .context("create the interrupt controllers")?;
     // Linux learns from ACPI that there is no PIT, and it takes KVM long to tear one down.
     if !is_linux {
         let pit = kvm_pit_config {
             flags: KVM_PIT_SPEAKER_DUMMY,
             ..Default::default()
         };
-        vm.create_pit2(pit).to("create the interval timer")?;
+        vm.create_pit2(pit).context("create the interval timer")?;
     }
     Ok(())
 }
@@ -41,7 +41,7 @@ impl State {
             };
             vm.get_irqchip(&mut chip)
                 .map(|()| chip)
-                .to("read an interrupt controller")
+                .context("read an interrupt controller")
         };
         let chips = [
             KVM_IRQCHIP_PIC_MASTER,
@@ -51,22 +51,23 @@ impl State {
         Ok(Self {
             controllers: chips.into_iter().map(controller).collect::<Result<_>>()?,
             timer: vm.get_pit2().ok(),
-            clock: vm.get_clock().to("read the guest's clock")?.clock,
+            clock: vm.get_clock().context("read the guest's clock")?.clock,
         })
     }
 
     /// The guest's time goes on from where it was.
     pub(crate) fn restore(&self, vm: &VmFd) -> Result<()> {
         for chip in &self.controllers {
-            vm.set_irqchip(chip).to("restore an interrupt controller")?;
+            vm.set_irqchip(chip)
+                .context("restore an interrupt controller")?;
         }
         if let Some(timer) = &self.timer {
-            vm.set_pit2(timer).to("restore the interval timer")?;
+            vm.set_pit2(timer).context("restore the interval timer")?;
         }
         let clock = kvm_clock_data {
             clock: self.clock,
             ..Default::default()
         };
-        vm.set_clock(&clock).to("set the guest's clock")
+        vm.set_clock(&clock).context("set the guest's clock")
     }
 }

@@ -6,23 +6,19 @@ pub(crate) mod platform;
 pub(crate) mod serial;
 pub(crate) mod virtio;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::Exit;
+use crate::ending::Exit;
 use crate::error::Result;
+use crate::sync::lock;
 use pci::PciBus;
 use platform::Platform;
 use serial::Serial;
 
 /// What a read finds where nothing answers.
 const FLOATING_BUS: u8 = 0xff;
-
-/// A panic ends the machine anyway, and the other threads must get to their own end.
-pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub(crate) struct Bus {
     pub(crate) serial: Arc<Serial>,

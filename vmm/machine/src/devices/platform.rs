@@ -1,7 +1,7 @@
 //! The small port devices: reset, ACPI power-off, and the two that test kernels use.
 
 use super::little_endian;
-use crate::config::Exit;
+use crate::ending::Exit;
 
 /// The keyboard controller's command port. Resetting the machine is all it can do.
 pub(crate) const KEYBOARD_PORT: u16 = 0x64;

@@ -57,9 +57,10 @@ pub(crate) struct Serial {
 
 impl Serial {
     pub(crate) fn new(vm: &VmFd, output: Box<dyn Write + Send>) -> Result<Arc<Self>> {
-        let line = EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).to("create the serial interrupt")?;
+        let line =
+            EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).context("create the serial interrupt")?;
         vm.register_irqfd(&line, IRQ)
-            .to("wire the serial interrupt")?;
+            .context("wire the serial interrupt")?;
         Ok(Arc::new(Self {
             uart: Mutex::new(Uart::new(Line(line.into()), output)),
             touched: Condvar::new(),
@@ -74,7 +75,7 @@ impl Serial {
         let mut uart = lock(&self.uart);
         let line = uart.interrupt_evt().clone();
         let mut restored = Uart::from_state(state, line, NoEvents, Box::new(io::sink()))
-            .to("restore the serial port")?;
+            .context("restore the serial port")?;
         std::mem::swap(uart.writer_mut(), restored.writer_mut());
         *uart = restored;
         self.touched.notify_one();
@@ -121,6 +122,6 @@ impl Serial {
         thread
             .spawn(feed)
             .map(drop)
-            .to("start the serial input thread")
+            .context("start the serial input thread")
     }
 }

@@ -8,15 +8,16 @@ use std::path::{Path, PathBuf};
 use kvm_ioctls::{Cap, VcpuFd};
 use vm_memory::GuestMemoryMmap;
 use vpmu_core::{Cpuid, Layout};
+use vpmu_kvm::{Options, VcpuPmuState};
 
 use super::contents::{self, Checksum, Fingerprint, LONGEST_RUN};
 use super::state::{SavedDisk, State};
 use super::{Error, INITRD, KERNEL, MEMORY, STATE, disk_name, features};
 use crate::board::Board;
-use crate::devices::virtio::DiskError;
-use crate::error::Result;
-use crate::vpmu::{self, PmuState};
-use crate::{Disk, Mac, Tap, VpmuOptions, host, memory};
+use crate::devices::virtio::{Disk, Mac, Tap};
+use crate::error::{self, DiskError, Result};
+use crate::vpmu_options::VpmuOptions;
+use crate::{host, memory};
 
 /// Several times that of the most vCPUs.
 const LARGEST_STATE: u64 = 16 << 20;
@@ -38,11 +39,8 @@ fn reopen(saved: &SavedDisk, path: &Path, copy: &Path) -> Result<Disk> {
         return Err(Error::OwnCopy(path.into()).into());
     }
     let remedy = match saved.has_copy {
-        true => format!(
-            "copy {} to a new file, and give that to --disk",
-            copy.display()
-        ),
-        false => "give --disk a copy from the time of the snapshot".into(),
+        true => format!("copy {} to a new file, and use that", copy.display()),
+        false => "use a copy from the time of the snapshot".into(),
     };
     match Disk::open_raw(path, saved.is_writable) {
         Ok(disk) if contents::fingerprint(&disk.file, disk.size).ok() != Some(saved.contents) => {
@@ -52,7 +50,7 @@ fn reopen(saved: &SavedDisk, path: &Path, copy: &Path) -> Result<Disk> {
             }
             .into())
         }
-        Err(crate::Error::Disk(DiskError::InUse(path))) => {
+        Err(error::Error::Disk(DiskError::InUse(path))) => {
             Err(Error::DiskInUse { path, remedy }.into())
         }
         opened => opened,
@@ -122,14 +120,20 @@ impl Snapshot {
         self.state.tenant.as_deref()
     }
 
-    /// Its vPMU, with whatever `asked` changes that the guest cannot tell.
+    /// [`Self::vpmu_options`] for a [`Config`](crate::Config).
     pub fn vpmu(&self, asked: Option<&VpmuOptions>) -> Result<Option<VpmuOptions>, Error> {
+        let all = self.vpmu_options(asked.map(Options::from).as_ref())?;
+        Ok(all.as_ref().map(VpmuOptions::basic_part_of))
+    }
+
+    /// Its vPMU, with whatever `asked` changes that the guest cannot tell.
+    pub fn vpmu_options(&self, asked: Option<&Options>) -> Result<Option<Options>, Error> {
         let Some(text) = &self.state.vpmu else {
             return asked.map_or(Ok(None), |_| {
-                Err(Error::Differs("has no PMU".into(), "--vpmu"))
+                Err(Error::Differs("has no PMU".into(), "the vPMU"))
             });
         };
-        let own: VpmuOptions = text.parse().map_err(|_| Error::Inconsistent("vPMU"))?;
+        let mut own: Options = text.parse().map_err(|_| Error::Inconsistent("vPMU"))?;
         let Some(asked) = asked else {
             return Ok(Some(own));
         };
@@ -140,16 +144,14 @@ impl Snapshot {
         );
         if shape != (own.model, own.counters, own.bts) || asked.cpu.is_some() || asked.keeps_cpu {
             return Err(Error::Differs(
-                format!("has --vpmu={own}"),
+                format!("has the vPMU {own}"),
                 "model=, counters=, cpu= and bts=",
             ));
         }
-        Ok(Some(VpmuOptions {
-            source: asked.source.or(own.source),
-            only_steps: asked.only_steps,
-            on_loss: asked.on_loss,
-            ..own
-        }))
+        own.source = asked.source.or(own.source);
+        own.only_steps = asked.only_steps;
+        own.on_loss = asked.on_loss;
+        Ok(Some(own))
     }
 
     /// Opens its disks, at their own paths or at `moved` ones, and checks that they are as it left them.
@@ -207,7 +209,7 @@ impl Snapshot {
         self.state.layout
     }
 
-    pub(crate) fn pmu(&self, vcpu: u16) -> Option<&PmuState> {
+    pub(crate) fn pmu(&self, vcpu: u16) -> Option<&VcpuPmuState> {
         self.state.vcpus.get(usize::from(vcpu))?.pmu.as_ref()
     }
 
@@ -232,14 +234,14 @@ impl Snapshot {
         let has_pmus = state
             .vcpus
             .iter()
-            .all(|vcpu| vcpu.pmu.is_some() == board.vpmu.is_some());
+            .all(|vcpu| vcpu.pmu.is_some() == board.pmu.is_emulated());
         if vcpus.len() != state.vcpus.len() || !has_pmus {
             return Err(Error::Inconsistent("vCPUs").into());
         }
         memory::wipe(&board.memory)?;
         self.load_memory(&board.memory)?;
 
-        let has_kvms_pmu = state.vpmu.is_some() && board.vpmu.is_none();
+        let has_kvms_pmu = state.vpmu.is_some() && !board.pmu.is_emulated();
         // They were saved one after another, and none may go back.
         let tsc = state.vcpus.iter().filter_map(|vcpu| vcpu.kvm.tsc()).max();
         for (vcpu, saved) in vcpus.iter().zip(&state.vcpus) {
@@ -258,8 +260,7 @@ impl Snapshot {
         }
         board.tsc_khz = state.tsc_khz;
         state.chipset.restore(&board.vm)?;
-        board.hooks.restore(&state.hooks);
-        vpmu::rewrite_restored_rdpmcs(board, &vcpus[0])?;
+        board.pmu.restore(&state.hooks, &board.memory, &vcpus[0])?;
         board.bus.restore(&state.bus)
     }
 

@@ -10,10 +10,11 @@ use super::contents::{self, Fingerprint};
 use super::state::{SavedDisk, State, seal};
 use super::{INITRD, KERNEL, MEMORY, STATE, disk_name};
 use crate::board::Board;
-use crate::devices::{chipset, lock};
+use crate::devices::chipset;
 use crate::error::{Context, Result};
-use crate::vcpu::orders::Order;
-use crate::{Handle, control, host, memory};
+use crate::requests::{Mailbox, VcpuRequest};
+use crate::sync::lock;
+use crate::{control, host, memory};
 
 /// A message of the control protocol.
 #[derive(Serialize, Deserialize)]
@@ -100,7 +101,7 @@ impl<W: Write> Stream<'_, W> {
 
 /// Calls `finally` after a whole snapshot, while the devices still stand.
 pub(crate) fn send<W: Write>(
-    machine: &Handle,
+    vcpus: &[Mailbox],
     board: &Board,
     to: &mut W,
     copies_disks: bool,
@@ -115,13 +116,13 @@ pub(crate) fn send<W: Write>(
 
     let save = || -> Result<()> {
         disks.iter_mut().for_each(|disk| disk.serve());
-        let vcpus = machine.vcpus.iter().map(|vcpu| vcpu.ask(Order::Save));
+        let vcpus = vcpus.iter().map(|vcpu| vcpu.ask(VcpuRequest::Save));
         let vcpus = vcpus.collect::<Result<_>>()?;
         let chipset = chipset::State::save(&board.vm)?;
 
         let mut saved_disks = Vec::new();
         for (index, block) in disks.iter_mut().enumerate() {
-            block.flush().to("flush a disk")?;
+            block.flush().context("flush a disk")?;
             let disk = &block.disk;
             let has_copy = disk.own_serial.is_some() || disk.is_writable && copies_disks;
             let contents = match has_copy {
@@ -132,7 +133,7 @@ pub(crate) fn send<W: Write>(
                 path: disk.path.clone(),
                 is_writable: disk.is_writable,
                 own_serial: disk.own_serial.clone(),
-                contents: contents.to(SEND)?,
+                contents: contents.context(SEND)?,
                 has_copy,
             });
         }
@@ -141,23 +142,22 @@ pub(crate) fn send<W: Write>(
             .initrd
             .as_ref()
             .map(|initrd| stream.copy_whole(INITRD, &initrd.file));
-        let ours = board.vpmu.as_ref().map(|vpmu| vpmu.options());
-        let vpmu = ours.or(machine.native.as_ref().map(|native| native.options()));
         let state = State {
             host_vendor: host::vendor(),
             cmdline: boot.cmdline.clone(),
             reboots: board.on_reset.is_some(),
-            tenant: machine
+            tenant: board
+                .pmu
                 .lease()
                 .map(|lease| lease.tenant)
                 .filter(|name| !name.is_empty()),
-            vpmu: vpmu.map(|options| options.to_string()),
-            layout: board.vpmu.as_ref().and_then(|vpmu| vpmu.layout()),
-            initrd: initrd.transpose().to(SEND)?,
-            kernel: stream.copy_whole(KERNEL, &boot.kernel.file).to(SEND)?,
+            vpmu: board.pmu.options().map(|options| options.to_string()),
+            layout: board.pmu.layout(),
+            initrd: initrd.transpose().context(SEND)?,
+            kernel: stream.copy_whole(KERNEL, &boot.kernel.file).context(SEND)?,
             memory: stream
                 .pack(MEMORY, memory::file(&board.memory), memory_size)
-                .to(SEND)?,
+                .context(SEND)?,
             disks: saved_disks,
             taps: nets
                 .iter()
@@ -165,13 +165,13 @@ pub(crate) fn send<W: Write>(
                 .collect(),
             tsc_khz: board.tsc_khz,
             cpuid: board.cpuid.clone(),
-            hooks: board.hooks.save(),
+            hooks: board.pmu.save(),
             memory_size,
             bus,
             chipset,
             vcpus,
         };
-        stream.state(&state).to(SEND)
+        stream.state(&state).context(SEND)
     };
     if let Err(error) = save() {
         let cause = std::error::Error::source(&error).map(|cause| format!(": {cause}"));

@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use vpmu_core::{Cpuid, Layout};
+use vpmu_kvm::VmPmuState;
 
 use super::Error;
 use super::contents::Fingerprint;
+use crate::cpuid::MAX_CPUS;
 use crate::devices::virtio::Mac;
 use crate::devices::{BusState, chipset};
-use crate::patch::SavedHook;
-use crate::vpmu::PmuState;
-use crate::{MAX_CPUS, vcpu};
+use crate::vcpu_state::SavedVcpu;
 
 pub(super) const MAGIC: &str = "tallyvm snapshot ";
 /// Fields with defaults may be added. Any other change needs a new version, and a migration.
@@ -34,7 +34,7 @@ pub(super) struct State {
     pub(super) taps: Vec<(String, Mac)>,
     pub(super) tsc_khz: u32,
     pub(super) cpuid: Cpuid,
-    pub(super) hooks: Vec<SavedHook>,
+    pub(super) hooks: VmPmuState,
     pub(super) bus: BusState,
     pub(super) chipset: chipset::State,
     pub(super) vcpus: Vec<SavedVcpu>,
@@ -47,12 +47,6 @@ pub(super) struct SavedDisk {
     pub(super) own_serial: Option<String>,
     pub(super) has_copy: bool,
     pub(super) contents: Fingerprint,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct SavedVcpu {
-    pub(crate) kvm: vcpu::state::State,
-    pub(crate) pmu: Option<PmuState>,
 }
 
 /// The file that has this JSON.

@@ -21,7 +21,7 @@ use crate::caller::Caller;
 use tenancy::Tenancy;
 
 /// For the rest of a message, for room for a reply, and for a request from a client with no lease.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// A client gets a thousand requests a second, after a burst of as many as a large VM starts with.
 const REQUEST_COST: Duration = Duration::from_millis(1);
 const BURST: Duration = Duration::from_secs(10);
@@ -50,11 +50,11 @@ pub(crate) async fn serve(
     let caller = Rc::new(spawn_blocking(look_up).await.ok()?);
     let (mut reader, mut writer) = stream.split();
     let mut tenancy: Option<Tenancy> = None;
-    let mut paid_up = Instant::now();
+    let mut rate = vpmu_core::RateLimiter::new(BURST);
     loop {
         // Waiting for the first byte is all that can be given up without harm.
         let first = match &tenancy {
-            None => timeout(PATIENCE, reader.read_u8()).await.ok()?.ok()?,
+            None => timeout(TIMEOUT, reader.read_u8()).await.ok()?.ok()?,
             Some(tenancy) => tokio::select! {
                 byte = reader.read_u8() => byte.ok()?,
                 terms = tenancy.news() => {
@@ -63,7 +63,7 @@ pub(crate) async fn serve(
                 }
             },
         };
-        let (request, is_framed) = match timeout(PATIENCE, receive(&mut reader, first))
+        let (request, is_framed) = match timeout(TIMEOUT, receive(&mut reader, first))
             .await
             .ok()?
             .ok()?
@@ -86,11 +86,8 @@ pub(crate) async fn serve(
         }
         is_framed.then_some(())?;
 
-        paid_up = paid_up.max(Instant::now()) + REQUEST_COST;
-        match paid_up
-            .checked_sub(BURST)
-            .filter(|due| *due > Instant::now())
-        {
+        rate.charge(Instant::now(), REQUEST_COST);
+        match rate.blocked_until(Instant::now()) {
             Some(due) => sleep_until(due.into()).await,
             None => yield_now().await,
         }
@@ -156,5 +153,5 @@ async fn send(writer: &mut WriteHalf<'_>, reply: &Reply, fd: Option<OwnedFd>) ->
         }
         writer.write_all(&bytes[sent..]).await
     };
-    timeout(PATIENCE, write).await.ok()?.ok()
+    timeout(TIMEOUT, write).await.ok()?.ok()
 }

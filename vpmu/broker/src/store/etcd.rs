@@ -20,7 +20,7 @@ use crate::{Error, EtcdConfig};
 
 const ROOT: &str = "/tallyvm/";
 /// For one member. Then the next is asked.
-const PATIENCE: Duration = Duration::from_millis(1500);
+const TIMEOUT: Duration = Duration::from_millis(1500);
 /// etcd's default limit.
 const MOST_OPERATIONS: usize = 128;
 const LARGEST_RESPONSE: usize = 64 << 20;
@@ -87,8 +87,8 @@ fn tls(config: &EtcdConfig) -> Result<Option<TlsOptions>, Error> {
 impl Etcd {
     pub(super) async fn connect(config: &EtcdConfig, host: String) -> Result<Self, Error> {
         let mut options = ConnectOptions::new()
-            .with_connect_timeout(PATIENCE)
-            .with_keep_alive(2 * PATIENCE + Duration::from_secs(5), PATIENCE)
+            .with_connect_timeout(TIMEOUT)
+            .with_keep_alive(2 * TIMEOUT + Duration::from_secs(5), TIMEOUT)
             .with_require_leader(true);
         if let Some(tls) = tls(config)? {
             options = options.with_tls(tls);
@@ -118,7 +118,7 @@ impl Etcd {
         let (first, count) = (self.current.get(), self.members.len());
         let mut error = None;
         for member in (first..first + count).map(|member| member % count) {
-            match timeout(PATIENCE, request(self.members[member].clone())).await {
+            match timeout(TIMEOUT, request(self.members[member].clone())).await {
                 Ok(Ok(response)) => {
                     self.current.set(member);
                     return Ok(response);
@@ -179,8 +179,8 @@ impl Etcd {
         Ok(response.await?.succeeded())
     }
 
-    /// Returns when the policy changes, the member fails, or after `patience`.
-    pub(crate) async fn policy_changes(&self, after: i64, patience: Duration) {
+    /// Returns when the policy changes, the member fails, or after `longest`.
+    pub(crate) async fn policy_changes(&self, after: i64, longest: Duration) {
         let watch = async {
             let from = etcd_client::WatchOptions::new().with_start_revision(after + 1);
             let mut client = self.members[self.current.get()].clone();
@@ -195,7 +195,7 @@ impl Etcd {
                 }
             }
         };
-        let _ = timeout(patience, watch).await;
+        let _ = timeout(longest, watch).await;
     }
 
     pub(crate) async fn renew(&self) -> Result<Renewal, Error> {

@@ -1,6 +1,6 @@
 //! Counts a VM's events by state, and its vCPUs' exits by reason.
 
-mod gauge;
+mod state_counter;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -9,8 +9,8 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use vpmu_perf::Scope;
 
-pub use gauge::Count;
-use gauge::Gauge;
+pub use state_counter::Count;
+use state_counter::StateCounter;
 
 use crate::exits::{ExitTrace, Tracepoint};
 use crate::threads::{self, Thread};
@@ -28,18 +28,18 @@ pub struct EventCounts {
 type Exits = BTreeMap<Arc<str>, u64>;
 
 /// Counts for one VM or for the whole host, from when it is opened.
-pub struct Meter {
+pub struct EventCounter {
     events: Vec<Event>,
     vmm: Option<Pid>,
     /// One gauge for each event.
-    threads: HashMap<Pid, Vec<Gauge>>,
-    cpus: Vec<Vec<Gauge>>,
+    threads: HashMap<Pid, Vec<StateCounter>>,
+    cpus: Vec<Vec<StateCounter>>,
     /// What the threads that have ended had counted.
     retired: Vec<[Count; 3]>,
     exits: BTreeMap<u16, (ExitTrace, Exits)>,
 }
 
-impl Meter {
+impl EventCounter {
     /// Counts for the VM of this VMM. No events means the host's best.
     pub fn of_vm(vmm: Pid, events: &[Event]) -> Result<Self, Error> {
         let mut meter = Self::new(Some(vmm), events)?;
@@ -85,8 +85,8 @@ impl Meter {
         })
     }
 
-    fn gauges(&self, scope: Scope, runs_a_guest: bool) -> Result<Vec<Gauge>, Error> {
-        let open = |&event| Gauge::open(event, scope, runs_a_guest);
+    fn gauges(&self, scope: Scope, runs_a_guest: bool) -> Result<Vec<StateCounter>, Error> {
+        let open = |&event| StateCounter::open(event, scope, runs_a_guest);
         self.events.iter().map(open).collect()
     }
 
@@ -109,7 +109,7 @@ impl Meter {
     /// Empties the kernel's buffers. Call it about a hundred times a second.
     pub fn poll(&mut self) {
         let gauges = self.threads.values_mut().chain(&mut self.cpus);
-        gauges.flatten().for_each(Gauge::poll);
+        gauges.flatten().for_each(StateCounter::poll);
         for (trace, exits) in self.exits.values_mut() {
             trace.drain(|_, reason, count| *exits.entry(reason).or_default() += count);
         }
@@ -149,7 +149,7 @@ impl Meter {
     }
 }
 
-fn add(gauges: &[Gauge], totals: &mut [[Count; 3]]) {
+fn add(gauges: &[StateCounter], totals: &mut [[Count; 3]]) {
     for (gauge, totals) in gauges.iter().zip(totals) {
         gauge.add_to(totals);
     }

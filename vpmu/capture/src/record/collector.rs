@@ -1,4 +1,4 @@
-//! Keeps a tap on every thread that works for a VM, and passes what they catch to the resolver.
+//! Keeps a sampler on every thread that works for a VM, and passes what they catch to the resolver.
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
@@ -16,8 +16,8 @@ use vpmu_profile::symbols::Store;
 use super::frames::Framer;
 use super::plan::Plan;
 use super::resolver::{Files, Key, Resolver, Work};
+use super::sampler::{RingRecord, Sampler};
 use super::stream::{self, Stream};
-use super::tap::{Catch, Tap};
 use super::{Options, Out, Subject, Target, Totals};
 use crate::Error;
 use crate::exits::Tracepoint;
@@ -46,7 +46,7 @@ struct Local {
     vmm: Pid,
     plan: Plan,
     decoder: Decoder,
-    taps: HashMap<Pid, Tap>,
+    samplers: HashMap<Pid, Sampler>,
 }
 
 /// Writes one recording. Dropping it detaches from everything.
@@ -55,7 +55,7 @@ pub struct Recorder {
     plan: Option<Plan>,
     tracepoint: Option<Arc<Tracepoint>>,
     vms: Vec<Vm>,
-    host: Option<(Key, Vec<Tap>)>,
+    host: Option<(Key, Vec<Sampler>)>,
     keys: std::ops::RangeFrom<Key>,
     /// `None` once sampling has stopped.
     next_scan: Option<Instant>,
@@ -101,11 +101,11 @@ impl Recorder {
         let vcpus = threads.iter().filter(|thread| thread.vcpu.is_some());
         let vcpus: Vec<_> = vcpus.map(|thread| thread.tid).collect();
         let plan = self.plan(&vcpus)?;
-        let mut taps = HashMap::new();
+        let mut samplers = HashMap::new();
         for thread in threads {
-            match Tap::on_thread(plan, thread, self.tracepoint.as_ref()) {
+            match Sampler::on_thread(plan, thread, self.tracepoint.as_ref()) {
                 Err(Error::Gone) => {}
-                tap => drop(taps.insert(thread.tid, tap?)),
+                sampler => drop(samplers.insert(thread.tid, sampler?)),
             }
         }
         let stream = Stream::new(target.feed)?;
@@ -115,15 +115,19 @@ impl Recorder {
             Some(target.name),
             Some((target.folders, target.kernel)),
         );
-        if (vcpus.iter().filter_map(|vcpu| taps.get(vcpu))).any(|tap| !tap.knows_exits()) {
+        if (vcpus.iter().filter_map(|vcpu| samplers.get(vcpu)))
+            .any(|sampler| !sampler.knows_exits())
+        {
             self.note(NO_EXITS.into());
         }
-        taps.values().try_for_each(|tap| tap.set_enabled(true))?;
+        samplers
+            .values()
+            .try_for_each(|sampler| sampler.set_enabled(true))?;
         let local = Local {
             vmm: target.vmm,
             decoder: Decoder::default(),
             plan,
-            taps,
+            samplers,
         };
         self.add(key, stream, Some(local));
         Ok(Subject(key))
@@ -137,12 +141,14 @@ impl Recorder {
     /// Starts to sample all that the host does beside the VMs that are attached.
     pub fn attach_host(&mut self) -> Result<(), Error> {
         let plan = self.plan(&[])?;
-        let taps = threads::cpus().map(|cpu| Tap::on_cpu(plan, cpu));
-        let taps = taps.filter(|tap| !matches!(tap, Err(Error::Gone)));
-        let taps = taps.collect::<Result<Vec<_>, _>>()?;
+        let samplers = threads::cpus().map(|cpu| Sampler::on_cpu(plan, cpu));
+        let samplers = samplers.filter(|sampler| !matches!(sampler, Err(Error::Gone)));
+        let samplers = samplers.collect::<Result<Vec<_>, _>>()?;
         let key = self.open(plan, None, None);
-        taps.iter().try_for_each(|tap| tap.set_enabled(true))?;
-        self.host = Some((key, taps));
+        samplers
+            .iter()
+            .try_for_each(|sampler| sampler.set_enabled(true))?;
+        self.host = Some((key, samplers));
         Ok(())
     }
 
@@ -188,13 +194,13 @@ impl Recorder {
     pub fn finish(mut self) -> Result<Totals, Error> {
         self.next_scan = None;
         let locals = self.vms.iter().filter_map(|vm| vm.local.as_ref());
-        let taps = locals.flat_map(|local| local.taps.values());
-        for tap in taps.chain(self.host.iter().flat_map(|(_, taps)| taps)) {
-            tap.set_enabled(false)?;
+        let samplers = locals.flat_map(|local| local.samplers.values());
+        for sampler in samplers.chain(self.host.iter().flat_map(|(_, samplers)| samplers)) {
+            sampler.set_enabled(false)?;
         }
         self.collect();
-        if let Some((key, taps)) = self.host.take() {
-            self.close(key, taps);
+        if let Some((key, samplers)) = self.host.take() {
+            self.close(key, samplers);
         }
 
         self.vms.iter().for_each(|vm| vm.stream.ask_to_end());
@@ -252,7 +258,7 @@ impl Recorder {
         let _ = self.work.send(work);
     }
 
-    /// The feeds have been read before the rings, so no snapshot overtakes its overflow.
+    /// The feeds have been read before the rings, so no guest sample overtakes its overflow.
     fn collect(&mut self) {
         let (mut catches, mut items) = (Vec::new(), Vec::new());
         let scan = self.next_scan.is_some_and(|at| at <= Instant::now());
@@ -272,13 +278,20 @@ impl Recorder {
             }
             // Its room stays, so that the next batch takes fewer reads.
             vm.unread.clear();
-            covered.extend(local.taps.keys().filter(|_| self.host.is_some()).copied());
+            covered.extend(
+                local
+                    .samplers
+                    .keys()
+                    .filter(|_| self.host.is_some())
+                    .copied(),
+            );
             catches.extend(local.drain(scan).into_iter().map(|catch| (vm.key, catch)));
         }
-        if let Some((key, taps)) = &mut self.host {
+        if let Some((key, samplers)) = &mut self.host {
             let mut caught = Vec::new();
-            taps.iter_mut()
-                .for_each(|tap| tap.drain(|tid| covered.contains(&tid), &mut caught));
+            samplers
+                .iter_mut()
+                .for_each(|sampler| sampler.drain(|tid| covered.contains(&tid), &mut caught));
             catches.extend(caught.into_iter().map(|catch| (*key, catch)));
         }
         self.send(Work::Round(catches, items));
@@ -290,14 +303,18 @@ impl Recorder {
         for Vm { key, local, .. } in ended {
             self.close(
                 key,
-                local.into_iter().flat_map(|local| local.taps.into_values()),
+                local
+                    .into_iter()
+                    .flat_map(|local| local.samplers.into_values()),
             );
         }
     }
 
-    fn close(&self, key: Key, taps: impl IntoIterator<Item = Tap>) {
+    fn close(&self, key: Key, samplers: impl IntoIterator<Item = Sampler>) {
         let mut catches = Vec::new();
-        taps.into_iter().for_each(|tap| tap.close(&mut catches));
+        samplers
+            .into_iter()
+            .for_each(|sampler| sampler.close(&mut catches));
         let catches = catches.into_iter().map(|catch| (key, catch)).collect();
         self.send(Work::Round(catches, Vec::new()));
         self.send(Work::Close(key));
@@ -306,21 +323,21 @@ impl Recorder {
 
 impl Local {
     /// With `scan`, it also follows the threads that have started or ended.
-    fn drain(&mut self, scan: bool) -> Vec<Catch> {
+    fn drain(&mut self, scan: bool) -> Vec<RingRecord> {
         let mut catches = Vec::new();
         let threads = scan.then(|| threads::of_vm(self.vmm));
-        (self.taps.values_mut()).for_each(|tap| tap.drain(|_| false, &mut catches));
+        (self.samplers.values_mut()).for_each(|sampler| sampler.drain(|_| false, &mut catches));
         let Some(threads) = threads else {
             return catches;
         };
         let has_ended = |tid: &Pid, _: &mut _| threads.iter().all(|thread| thread.tid != *tid);
-        (self.taps.extract_if(has_ended)).for_each(|(_, tap)| tap.close(&mut catches));
+        (self.samplers.extract_if(has_ended)).for_each(|(_, sampler)| sampler.close(&mut catches));
         for thread in threads {
-            if !self.taps.contains_key(&thread.tid)
-                && let Ok(tap) = Tap::on_thread(self.plan, thread, None)
-                && tap.set_enabled(true).is_ok()
+            if !self.samplers.contains_key(&thread.tid)
+                && let Ok(sampler) = Sampler::on_thread(self.plan, thread, None)
+                && sampler.set_enabled(true).is_ok()
             {
-                self.taps.insert(thread.tid, tap);
+                self.samplers.insert(thread.tid, sampler);
             }
         }
         catches

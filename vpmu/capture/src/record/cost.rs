@@ -1,8 +1,8 @@
 //! Notices when sampling samples its own work.
 //!
-//! From an overflow to its snapshot, a vCPU's thread works for the profiler. So the hypervisor's
+//! From an overflow to its guest sample, a vCPU's thread works for the profiler. So the hypervisor's
 //! further overflows in that time are a sample of the cost. They leave out the way back into the
-//! guest and the sending of the snapshot, which makes the figure a lower bound.
+//! guest and the sending of the guest sample, which makes the figure a lower bound.
 
 use vpmu_profile::State;
 
@@ -17,7 +17,7 @@ pub(super) struct Cost {
 }
 
 impl Cost {
-    /// Takes the states of the overflows that one snapshot answered, in order.
+    /// Takes the states of the overflows that one guest sample answered, in order.
     pub(super) fn add(&mut self, states: impl Iterator<Item = State>) {
         for (index, state) in states.enumerate() {
             self.samples += 1;

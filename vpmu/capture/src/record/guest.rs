@@ -1,10 +1,10 @@
-//! Turns one guest's snapshots into named frames.
+//! Turns one guest's guest samples into named frames.
 
 use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use vpmu_guest::{KernelFrame, Mapping, Snapshot, Task};
+use vpmu_guest::{GuestSample, KernelFrame, Mapping, Task};
 use vpmu_profile::recording::{FrameId, Object, ObjectId};
 use vpmu_profile::symbols::Binary;
 use vpmu_profile::{Layer, State};
@@ -77,7 +77,7 @@ impl Guest {
         &mut self,
         out: &mut Out,
         framer: &mut Framer,
-        snapshot: Snapshot,
+        snapshot: GuestSample,
     ) -> Scene {
         let state = if snapshot.in_kernel {
             State::GuestKernel

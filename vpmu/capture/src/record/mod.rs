@@ -2,7 +2,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `collector`, `tap`, `stream` | open the events, and empty their rings and the VMs' feeds |
+//! | `collector`, `sampler`, `stream` | open the events, and empty their rings and the VMs' feeds |
 //! | `resolver` | joins the two, on a thread of its own, and writes the recording |
 //! | `cost` | notices when sampling distorts the profile |
 //! | `guest`, `processes`, `host_kernel` | know whose code is where |
@@ -16,8 +16,8 @@ mod host_kernel;
 mod plan;
 mod processes;
 mod resolver;
+mod sampler;
 mod stream;
-mod tap;
 mod unwind;
 
 use std::io::Write;
@@ -56,7 +56,7 @@ pub struct Target {
     pub name: String,
     /// Its VMM's process, whose vCPU threads are named `vcpu0`, `vcpu1` and so on.
     pub vmm: Pid,
-    /// Where its snapshots arrive. When our side is shut down, the VMM detaches and hangs up.
+    /// Where its guest samples arrive. When our side is shut down, the VMM detaches and hangs up.
     pub feed: UnixStream,
     /// The host's folders that the guest can see.
     pub folders: Vec<PathBuf>,

@@ -1,4 +1,4 @@
-//! Joins overflows with snapshots, names their frames, and writes the recording. It has a thread
+//! Joins overflows with guest samples, names their frames, and writes the recording. It has a thread
 //! of its own, since loading a file's symbols takes longer than the rings take to fill.
 
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use vpmu_guest::feed::{Item, Sighting};
+use vpmu_guest::feed::{Item, TimedSample};
 use vpmu_profile::recording::{FrameId, Merger, Sample, Source, SourceId, Switches};
 use vpmu_profile::{Layer, State, inert};
 
@@ -16,12 +16,12 @@ use super::frames::{Framer, Owner};
 use super::guest::{Guest, Scene};
 use super::host_kernel::HostKernel;
 use super::processes::{self, Processes};
-use super::tap::{Catch, Overflow};
+use super::sampler::{Overflow, RingRecord};
 use super::{Out, Totals};
 
 /// The most that a recorder which is killed takes with it.
 const BETWEEN_FLUSHES: Duration = Duration::from_millis(200);
-/// Overflows on one vCPU that wait for a snapshot. A VMM that sends none must not fill our memory.
+/// Overflows on one vCPU that wait for a guest sample. A VMM that sends none must not fill our memory.
 const MOST_WAITING: usize = 4096;
 const GOOD_COVERAGE: f64 = 0.99;
 
@@ -34,7 +34,7 @@ pub(super) type Files = (Vec<PathBuf>, PathBuf);
 pub(super) enum Work {
     Open(Key, Source, Option<Files>),
     /// The catches must include every overflow that precedes one of the items.
-    Round(Vec<(Key, Catch)>, Vec<(Key, Item)>),
+    Round(Vec<(Key, RingRecord)>, Vec<(Key, Item)>),
     Foreign(Key, Vec<u8>),
     Close(Key),
     Switches(Key, Vec<Switches>),
@@ -144,10 +144,10 @@ impl Resolver {
         }
     }
 
-    fn round(&mut self, mut catches: Vec<(Key, Catch)>, items: Vec<(Key, Item)>) {
+    fn round(&mut self, mut catches: Vec<(Key, RingRecord)>, items: Vec<(Key, Item)>) {
         // A process may map a file on one CPU and run it on another.
         catches.sort_by_key(|(_, catch)| match catch {
-            Catch::Overflow(Overflow { time, .. }) | Catch::Change(time, _) => *time,
+            RingRecord::Overflow(Overflow { time, .. }) | RingRecord::Change(time, _) => *time,
             _ => u64::MAX,
         });
         for (key, catch) in catches {
@@ -183,9 +183,9 @@ impl Resolver {
 }
 
 impl Subject {
-    fn catch(&mut self, scribe: &mut Scribe, catch: Catch) {
+    fn catch(&mut self, scribe: &mut Scribe, catch: RingRecord) {
         match catch {
-            Catch::Overflow(
+            RingRecord::Overflow(
                 overflow @ Overflow {
                     vcpu: Some(vcpu), ..
                 },
@@ -198,18 +198,18 @@ impl Subject {
                     self.write(scribe, &oldest, None);
                 }
             }
-            Catch::Overflow(overflow) => self.write(scribe, &overflow, None),
-            Catch::Change(time, change) => scribe.processes.apply(time, change),
-            Catch::Lost(count) => {
+            RingRecord::Overflow(overflow) => self.write(scribe, &overflow, None),
+            RingRecord::Change(time, change) => scribe.processes.apply(time, change),
+            RingRecord::Lost(count) => {
                 let why = "the recorder fell behind; lower -F, raise -c, or give it a CPU of its own";
                 scribe.out.lost(self.source, count, why);
             }
-            Catch::Throttled => scribe.note(format!(
+            RingRecord::Throttled => scribe.note(format!(
                 "{}: the host throttled sampling, so samples are missing; lower -F, raise -c, or raise \
                  kernel.perf_event_max_sample_rate",
                 self.label
             )),
-            Catch::Coverage(share) => self.coverage = self.coverage.min(share),
+            RingRecord::Coverage(share) => self.coverage = self.coverage.min(share),
         }
     }
 
@@ -224,7 +224,7 @@ impl Subject {
                     scribe.note(format!("{}: {lack}", self.label));
                 }
             }
-            Item::Sighting(Sighting {
+            Item::Sighting(TimedSample {
                 vcpu,
                 since,
                 until,
@@ -242,7 +242,7 @@ impl Subject {
                 let scene =
                     is_needed.then(|| guest.scene(&mut scribe.out, &mut scribe.framer, snapshot));
                 if let Some(state) = scene.as_ref().and_then(|scene| scene.followed) {
-                    // The follower stops at once for a snapshot, so the last overflow was its own.
+                    // The follower stops at once for a guest sample, so the last overflow was its own.
                     due.last_mut()
                         .into_iter()
                         .for_each(|overflow| overflow.move_to_guest(state));

@@ -45,13 +45,13 @@ impl Stream {
     }
 }
 
-/// Returns when one of the streams has something to say, or after `patience`.
-pub(super) fn wait<'a>(streams: impl Iterator<Item = &'a Stream>, patience: Duration) {
+/// Returns when one of the streams has something to say, or after `timeout`.
+pub(super) fn wait<'a>(streams: impl Iterator<Item = &'a Stream>, timeout: Duration) {
     let readable = |stream: &'a Stream| PollFd::new(stream.socket.as_fd(), PollFlags::POLLIN);
     let mut sockets: Vec<_> = streams.map(readable).collect();
     // A signal only ends the wait early.
     let _ = poll(
         &mut sockets,
-        PollTimeout::try_from(patience).unwrap_or(PollTimeout::ZERO),
+        PollTimeout::try_from(timeout).unwrap_or(PollTimeout::ZERO),
     );
 }

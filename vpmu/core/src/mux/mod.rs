@@ -13,7 +13,7 @@ use crate::follow::Retired;
 use crate::loss::{LossKind, Losses};
 use crate::paravirt::MAX_COUNTERS;
 use crate::source::{Meter, NO_ALARM, Refusal, Source};
-use stream::{Stream, Supply};
+use stream::{MeterState, Stream};
 
 /// How often the events that wait for a counter get one.
 const TURN: Duration = Duration::from_millis(8);
@@ -33,7 +33,7 @@ pub(crate) struct Multiplexer {
     tickets: u64,
     /// The source's run time at the last reading, kept only while a stream is waiting.
     contended_since: Option<Duration>,
-    /// How many meters we had when the source last had no more. Asking it in vain is dear.
+    /// How many meters we held at the last `Busy`. It avoids an open that would fail, which is slow.
     full_at: Option<usize>,
     next_turn: Option<Instant>,
     next_sweep: Option<Instant>,
@@ -59,6 +59,10 @@ impl Multiplexer {
         }
     }
 
+    pub(crate) fn source(&mut self) -> &mut dyn Source {
+        &mut *self.source
+    }
+
     /// Whether a counter may run on this event, beside so many `others`.
     #[inline]
     pub(crate) fn admits(&mut self, event: Event, others: u8) -> bool {
@@ -75,8 +79,8 @@ impl Multiplexer {
         self.gate.set(allowance);
         self.full_at = None;
         for stream in &mut self.streams {
-            if is_over || matches!(stream.supply, Supply::Waiting | Supply::Starved) {
-                stream.supply = Supply::Unasked;
+            if is_over || matches!(stream.meter, MeterState::Waiting | MeterState::Starved) {
+                stream.meter = MeterState::Unasked;
             }
         }
     }
@@ -223,14 +227,15 @@ impl Multiplexer {
 
     /// Finds a meter for each active stream that could now have one.
     fn schedule(&mut self) {
-        let could_use_one =
-            |it: &Stream| it.active && matches!(it.supply, Supply::Unasked | Supply::Waiting);
+        let could_use_one = |it: &Stream| {
+            it.active && matches!(it.meter, MeterState::Unasked | MeterState::Waiting)
+        };
         let mut ticket = 0;
         while let Some(index) = self.next_after(ticket, could_use_one) {
             let stream = &self.streams[index];
             ticket = stream.ticket;
             if !stream.is_waiting() || self.idle_holder().is_some() {
-                self.streams[index].supply = self.ask(stream.event);
+                self.streams[index].meter = self.ask(stream.event);
                 if self.streams[index].is_metered() {
                     self.streams[index].estimator.begin_turn();
                 }
@@ -264,19 +269,19 @@ impl Multiplexer {
         };
         drop(meter);
         // The guest has not run since, so nothing is lost.
-        stream.supply = (self.source.open(stream.event)).map_or_else(
+        stream.meter = (self.source.open(stream.event)).map_or_else(
             |_| {
                 self.losses.note(LossKind::Stolen, Some(stream.event));
-                Supply::Unasked
+                MeterState::Unasked
             },
-            Supply::new,
+            MeterState::new,
         );
         Err(Refusal::Busy)
     }
 
     /// Opens a meter, evicting idle streams until there is room.
-    fn ask(&mut self, event: Event) -> Supply {
-        let (supply, loss) = loop {
+    fn ask(&mut self, event: Event) -> MeterState {
+        let (meter, loss) = loop {
             let (held, idle) = (self.meters(), self.idle_holder());
             let is_full = idle.is_some() && self.full_at.is_some_and(|full| held >= full);
             let meter = match held < self.gate.allowance.meters.into() && !is_full {
@@ -287,19 +292,19 @@ impl Multiplexer {
                 self.full_at = Some(held);
             }
             match (meter, idle) {
-                (Ok(meter), _) => return Supply::new(meter),
+                (Ok(meter), _) => return MeterState::new(meter),
                 (Err(Refusal::Unsupported), _) => {
-                    break (Supply::Unsupported, LossKind::Unsupported);
+                    break (MeterState::Unsupported, LossKind::Unsupported);
                 }
-                (Err(Refusal::Busy), Some(idle)) => self.streams[idle].supply = Supply::Unasked,
+                (Err(Refusal::Busy), Some(idle)) => self.streams[idle].meter = MeterState::Unasked,
                 (Err(Refusal::Busy), None) if self.streams.iter().any(Stream::is_metered) => {
-                    break (Supply::Waiting, LossKind::Multiplexed);
+                    break (MeterState::Waiting, LossKind::Multiplexed);
                 }
-                (Err(Refusal::Busy), None) => break (Supply::Starved, LossKind::Starved),
+                (Err(Refusal::Busy), None) => break (MeterState::Starved, LossKind::Starved),
             }
         };
         self.losses.note(loss, Some(event));
-        supply
+        meter
     }
 
     /// Whether [`Self::set_alarms`] would move an alarm without knowing its meter's count.
@@ -327,11 +332,11 @@ impl Multiplexer {
         }
         for stream in &mut self.streams {
             let distance = std::mem::replace(&mut stream.nearest, NO_ALARM);
-            if let Supply::Metered {
+            if let MeterState::Metered {
                 meter,
                 count,
                 alarm,
-            } = &mut stream.supply
+            } = &mut stream.meter
                 && (*alarm <= *count || *count + distance < *alarm)
             {
                 *alarm = *count + distance;
@@ -372,8 +377,10 @@ impl Multiplexer {
         self.full_at = None;
         for stream in self.streams.iter_mut().filter(|it| !it.has_expired()) {
             stream.idle_sweeps += u8::from(!stream.active);
-            if stream.has_expired() || matches!(stream.supply, Supply::Waiting | Supply::Starved) {
-                stream.supply = Supply::Unasked;
+            if stream.has_expired()
+                || matches!(stream.meter, MeterState::Waiting | MeterState::Starved)
+            {
+                stream.meter = MeterState::Unasked;
             }
         }
         while self.streams.pop_if(|last| last.has_expired()).is_some() {}
@@ -385,10 +392,10 @@ impl Multiplexer {
         while let Some(next) = self.next_after(0, |it| it.is_waiting() && it.ticket <= last)
             && let Some(done) = self.next_after(0, Stream::is_metered)
         {
-            self.streams[next].supply = Supply::Unasked;
+            self.streams[next].meter = MeterState::Unasked;
             self.tickets += 1;
             let stream = &mut self.streams[done];
-            (stream.supply, stream.ticket) = (Supply::Waiting, self.tickets);
+            (stream.meter, stream.ticket) = (MeterState::Waiting, self.tickets);
             if stream.active {
                 self.losses.note(LossKind::Multiplexed, Some(stream.event));
             }

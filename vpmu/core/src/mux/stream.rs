@@ -8,7 +8,7 @@ use crate::source::{Health, Meter, NO_ALARM};
 /// Sweeps after which an unused stream gives its counter back.
 const IDLE_SWEEPS: u8 = 5;
 
-pub(super) enum Supply {
+pub(super) enum MeterState {
     Metered {
         meter: Box<dyn Meter>,
         /// The meter's count at the last reading, and the count at which it will fire.
@@ -24,7 +24,7 @@ pub(super) enum Supply {
     Unsupported,
 }
 
-impl Supply {
+impl MeterState {
     pub(super) fn new(meter: Box<dyn Meter>) -> Self {
         Self::Metered {
             meter,
@@ -36,7 +36,7 @@ impl Supply {
 
 pub(super) struct Stream {
     pub(super) event: Event,
-    pub(super) supply: Supply,
+    pub(super) meter: MeterState,
     /// Whether a running counter counts this event.
     pub(super) active: bool,
     /// Whether one will, from the next [`super::Multiplexer::activate`].
@@ -56,7 +56,7 @@ impl Stream {
     pub(super) fn new(event: Event, ticket: u64) -> Self {
         Self {
             event,
-            supply: Supply::Unasked,
+            meter: MeterState::Unasked,
             active: false,
             wanted: false,
             idle_sweeps: 0,
@@ -74,17 +74,17 @@ impl Stream {
     }
 
     pub(super) fn is_metered(&self) -> bool {
-        matches!(self.supply, Supply::Metered { .. })
+        matches!(self.meter, MeterState::Metered { .. })
     }
 
     pub(super) fn is_waiting(&self) -> bool {
-        self.active && matches!(self.supply, Supply::Waiting)
+        self.active && matches!(self.meter, MeterState::Waiting)
     }
 
     /// Whether its alarm comes after an interrupt that is due in so many events.
     #[inline]
     pub(super) fn is_late_for(&self, distance: u64) -> bool {
-        matches!(self.supply, Supply::Metered { count, alarm, .. }
+        matches!(self.meter, MeterState::Metered { count, alarm, .. }
             if count.saturating_add(distance) < alarm)
     }
 
@@ -96,7 +96,7 @@ impl Stream {
     /// Adds what the meter has counted to the total, and returns it.
     #[inline]
     pub(super) fn read(&mut self, losses: &mut Losses) -> Option<u64> {
-        let Supply::Metered { meter, count, .. } = &mut self.supply else {
+        let MeterState::Metered { meter, count, .. } = &mut self.meter else {
             return None;
         };
         let reading = meter.read();
@@ -107,7 +107,7 @@ impl Stream {
             Health::Counting => None,
             Health::Throttled => Some(LossKind::Throttled),
             Health::Stolen => {
-                self.supply = Supply::Unasked;
+                self.meter = MeterState::Unasked;
                 Some(LossKind::Stolen)
             }
         };

@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 use crate::allowance::{Allowance, Consumption};
 use crate::event::{Event, Rings, Vendor};
 use crate::follow::{self, Branch, Followed, Headroom, LinearMemory, Retired};
-use crate::interrupt::{InterruptSink, Pacer, Verdict};
+use crate::interrupt::{InterruptSink, PmiLimiter, Verdict};
 use crate::loss::{Loss, LossKind};
 use crate::model::Fault;
 use crate::mux::Multiplexer;
@@ -52,7 +52,7 @@ pub struct Paravirt<R> {
     trace: Option<Trace>,
     dropped: u64,
     mux: Multiplexer,
-    pacer: Pacer,
+    limiter: PmiLimiter,
 }
 
 impl<R: GuestRam> Paravirt<R> {
@@ -65,7 +65,7 @@ impl<R: GuestRam> Paravirt<R> {
             trace: None,
             dropped: 0,
             mux: Multiplexer::new(source),
-            pacer: Pacer::for_quick_handlers(),
+            limiter: PmiLimiter::for_quick_handlers(),
             vendor,
             ram,
         }
@@ -82,6 +82,11 @@ impl<R: GuestRam> Paravirt<R> {
         self.counters.advance(&mut self.mux, now);
         self.mux.set_allowance(allowance);
         self.reprogram();
+    }
+
+    /// Its source, for the calls around each run of the guest.
+    pub fn source(&mut self) -> &mut dyn Source {
+        self.mux.source()
     }
 
     /// What the guest has had, as of the last entry.
@@ -116,7 +121,7 @@ impl<R: GuestRam> Paravirt<R> {
 
         self.counters.advance(&mut self.mux, now);
         batch.answer(|command| {
-            obey(
+            execute(
                 command,
                 self.vendor,
                 &mut self.counters,
@@ -133,7 +138,7 @@ impl<R: GuestRam> Paravirt<R> {
         }
         if resumes {
             self.counters.resume();
-            self.pacer.serviced(now);
+            self.limiter.serviced(now);
         }
         self.page = page;
         self.publish()
@@ -174,7 +179,7 @@ impl<R: GuestRam> Paravirt<R> {
         let verdict = match is_full && !self.counters.are_paused {
             // Held back, this one would cost records; and it costs the host no interrupt of its own.
             true => Verdict::Raise,
-            false => self.pacer.verdict(
+            false => self.limiter.verdict(
                 self.counters.wants_interrupt(),
                 now,
                 &mut self.mux.gate,
@@ -193,7 +198,7 @@ impl<R: GuestRam> Paravirt<R> {
                     .write(self.page + abi::INTERRUPTED, &1u64.to_le_bytes());
                 let delivery = nmi.raise()?;
                 if !is_full {
-                    self.pacer.raised(now, delivery);
+                    self.limiter.raised(now, delivery);
                 }
                 None
             }
@@ -264,7 +269,7 @@ impl<R: GuestRam> Followed for Paravirt<R> {
     }
 }
 
-fn obey(
+fn execute(
     command: Command,
     vendor: Vendor,
     counters: &mut Counters,

@@ -65,7 +65,7 @@ impl<R: GuestRam> Paravirt<R> {
             page: self.page,
             counters: counters.map(counter).collect(),
             are_paused: self.counters.are_paused,
-            is_in_service: self.pacer.is_in_service(),
+            is_in_service: self.limiter.is_in_service(),
             trace: self.trace.as_ref().map(|trace| SavedTrace {
                 rings: trace.rings.bits(),
                 spans: (trace.spans.iter().map(|span| (span.address, span.records))).collect(),
@@ -124,7 +124,7 @@ impl<R: GuestRam> Paravirt<R> {
             _ => return Err(Fault),
         }
         (self.page, self.counters) = (saved.page, counters);
-        self.pacer.set_in_service(saved.is_in_service, now);
+        self.limiter.set_in_service(saved.is_in_service, now);
         self.reprogram();
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use vpmu_profile::symbols::Head;
+use vpmu_base::elf::Head;
 
 use super::btf::Btf;
 use super::files::Files;
@@ -14,7 +14,7 @@ const VM_EXEC: u64 = 4;
 const MOST_MAPPINGS: usize = 1024;
 const MOST_CACHED: usize = 16;
 const LARGEST_VDSO: u64 = 64 << 10;
-/// A file's first page may come back into the page cache. Every so many snapshots, look again.
+/// A file's first page may come back into the page cache. Every so many samples, look again.
 const RETRY_AFTER: u8 = 32;
 
 pub(super) struct Mappings {

@@ -20,10 +20,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use vm_memory::GuestMemoryMmap;
-use vpmu_profile::symbols::build_id_in_notes;
+use vpmu_base::elf::build_id_in_notes;
 
 use crate::reader::Reader;
-use crate::{Findings, KernelFrame, Mapping, Snapshot, Stack, SymbolTable, Task, VcpuState};
+use crate::{Findings, GuestSample, KernelFrame, Mapping, Stack, SymbolTable, Task, VcpuState};
 use btf::Btf;
 use files::Files;
 pub(crate) use image::Image;
@@ -173,14 +173,14 @@ impl Linux {
         Some((linux, findings))
     }
 
-    pub(crate) fn snapshot(
+    pub(crate) fn sample(
         &self,
         memory: &GuestMemoryMmap,
         state: &VcpuState,
         caches: &mut Caches,
-    ) -> Snapshot {
+    ) -> GuestSample {
         let reader = image::kernel_reader(memory, state);
-        let mut snapshot = Snapshot {
+        let mut snapshot = GuestSample {
             in_kernel: state.in_kernel,
             ..Default::default()
         };

@@ -88,7 +88,7 @@ impl Numbering {
             Self::Original | Self::NewKinds => &[
                 Undefined, CallersSp, Dx, Di, Bp, Sp, R10, R13, BpIndirect, SpIndirect,
             ],
-            // The second is AX, which a snapshot does not have.
+            // The second is AX, which a sample does not have.
             Self::NewBases => &[
                 Undefined, Undefined, Dx, Sp, Bp, Di, R10, R13, CallersSp, SpIndirect, BpIndirect,
             ],

@@ -5,18 +5,18 @@ use std::sync::Arc;
 use proptest::prelude::*;
 
 use crate::testing::*;
-use crate::{Inspector, Observer, Snapshot};
+use crate::{GuestSample, Inspector, Observer};
 
-fn look(guest: &Guest) -> (Snapshot, Vec<String>) {
+fn look(guest: &Guest) -> (GuestSample, Vec<String>) {
     let inspector = Arc::<Inspector>::default();
-    let snapshot = Observer::new(inspector.clone()).snapshot(&guest.memory, &guest.state);
+    let snapshot = Observer::new(inspector.clone()).sample(&guest.memory, &guest.state);
     (
         snapshot,
         inspector.findings().cloned().unwrap_or_default().lacks,
     )
 }
 
-fn names(snapshot: &Snapshot) -> Vec<&str> {
+fn names(snapshot: &GuestSample) -> Vec<&str> {
     let names = snapshot.kernel.iter().map(|frame| frame.name.as_deref());
     names.map(|name| name.unwrap_or("?")).collect()
 }

@@ -8,9 +8,9 @@ use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::{FileHeader, SectionHeader, SectionTable};
 use object::{LittleEndian as LE, ReadRef};
 
-use super::head::{self, Head, PAGE};
 use super::image::{self, Bounded};
 use super::table::Table;
+use vpmu_base::elf::{self as head, Head, PAGE};
 
 const MOST_SECTIONS: usize = 4096;
 const LARGEST_NOTES: u64 = 16 << 10;

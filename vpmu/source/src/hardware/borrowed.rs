@@ -33,7 +33,7 @@ pub fn lend(thread: Pid, event: Event) -> io::Result<OwnedFd> {
 }
 
 /// Where an event that was ordered is to be left. Dropping it means that it cannot be had just now.
-pub struct Order {
+pub struct BorrowRequest {
     /// What is wanted.
     pub event: Event,
     arrivals: Sender<Arrival>,
@@ -42,14 +42,14 @@ pub struct Order {
 
 type Arrival = (Event, Result<OwnedFd, Refusal>);
 
-impl Order {
+impl BorrowRequest {
     /// Hands the event over, or says why not.
     pub fn fill(mut self, outcome: Result<OwnedFd, Refusal>) {
         self.outcome = outcome;
     }
 }
 
-impl Drop for Order {
+impl Drop for BorrowRequest {
     fn drop(&mut self) {
         let outcome = std::mem::replace(&mut self.outcome, Err(Refusal::Busy));
         let _ = self.arrivals.send((self.event, outcome));
@@ -65,7 +65,7 @@ enum Item {
 
 struct Stock {
     items: Vec<(Event, Item)>,
-    order: Box<dyn Fn(Order)>,
+    order: Box<dyn Fn(BorrowRequest)>,
     arrivals: (Sender<Arrival>, Receiver<Arrival>),
 }
 
@@ -79,7 +79,7 @@ impl Stock {
     fn order(&mut self, event: Event) {
         if self.item(event).is_none() && self.items.len() < MOST_EVENTS {
             self.items.push((event, Item::Ordered));
-            (self.order)(Order {
+            (self.order)(BorrowRequest {
                 arrivals: self.arrivals.0.clone(),
                 outcome: Err(Refusal::Busy),
                 event,
@@ -107,7 +107,7 @@ pub struct Borrowed {
 
 impl Borrowed {
     /// `order` must not wait. The rest is as for [`Hardware`](super::Hardware).
-    pub fn new(pmu: HostPmu, signal: Signal, order: impl Fn(Order) + 'static) -> Self {
+    pub fn new(pmu: HostPmu, signal: Signal, order: impl Fn(BorrowRequest) + 'static) -> Self {
         let stock = Rc::new(RefCell::new(Stock {
             items: Vec::new(),
             order: Box::new(order),
@@ -161,6 +161,10 @@ impl Borrowed {
 }
 
 impl Source for Borrowed {
+    fn expect_events(&mut self, events: &[EventKind]) {
+        self.order(events);
+    }
+
     fn open(&mut self, event: Event) -> Result<Box<dyn Meter>, Refusal> {
         self.pmu.encode(event.kind).ok_or(Refusal::Unsupported)?;
         let stock = self.stock.clone();

@@ -5,6 +5,7 @@ use std::{io, thread};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use vpmu_core::{Architectural, EventKind, Rings, Vendor};
+use vpmu_perf::Obstacle;
 use vpmu_perf::abi as perf;
 
 use super::pinned::{Encoding, PerfEvent};
@@ -27,24 +28,32 @@ pub enum Error {
          run `sudo sysctl kernel.perf_event_paranoid=1`, or give tallyvm CAP_PERFMON"
     )]
     Paranoid(i32),
-    /// Something else refused.
-    #[error(
-        "perf_event_open failed: {0}; if a seccomp filter or security module confines tallyvm, \
-         allow it that call"
-    )]
+    /// Something else refused, or the host has an [`Obstacle`].
+    #[error("{}", vpmu_perf::explain_refusal(.0, way_round))]
     Refused(io::Error),
-    /// A guest's counts would include the hypervisor's work.
-    #[error(
-        "this host's counters go on counting outside its guests, as they do in a VM on an AMD host \
-         under KVM; run tallyvm on the bare host, or take source=exact for instructions and branches"
-    )]
-    CountsOutsideGuests,
-    /// KVM has handed the counters to a VM.
-    #[error(
-        "a VM on this host has KVM's mediated vPMU, and while it runs nothing else may count a \
-         guest's events; end that VM, or take model=native"
-    )]
-    Mediated,
+}
+
+impl Error {
+    /// What stands in the way, if more privilege would not help.
+    pub fn obstacle(&self) -> Option<Obstacle> {
+        match self {
+            Self::Refused(error) => Obstacle::of(error),
+            _ => None,
+        }
+    }
+}
+
+impl From<Obstacle> for Error {
+    fn from(obstacle: Obstacle) -> Self {
+        Self::Refused(obstacle.into())
+    }
+}
+
+fn way_round(obstacle: Obstacle) -> &'static str {
+    match obstacle {
+        Obstacle::MediatedVpmu => "model=native",
+        _ => "source=exact for instructions and branches",
+    }
 }
 
 /// The maker of the host's CPU, if we have a model of its PMU.
@@ -70,7 +79,7 @@ impl HostPmu {
         let opens = |encoding| PerfEvent::open(encoding, Rings::all()).map(drop);
         opens(generic(Architectural::Cycles)).map_err(explain)?;
         if vpmu_perf::ignores_exclude_host() {
-            return Err(Error::CountsOutsideGuests);
+            return Err(Obstacle::CountsOutsideGuests.into());
         }
         Self::with_events(|encoding| opens(encoding).is_ok()).ok_or(Error::NoPmu)
     }
@@ -192,7 +201,7 @@ fn explain(error: io::Error) -> Error {
     match (error.raw_os_error(), vpmu_perf::paranoia()) {
         // Permission is checked first, but granting it is no remedy where there is no PMU.
         _ if !vpmu_perf::has_core_pmu() => Error::NoPmu,
-        _ if vpmu_perf::is_due_to_mediated_vpmu(&error) => Error::Mediated,
+        _ if let Some(obstacle) = Obstacle::of(&error) => obstacle.into(),
         (Some(libc::ENOENT | libc::ENODEV | libc::EOPNOTSUPP), _) => Error::NoPmu,
         (Some(libc::EACCES), Some(level @ 2..)) => Error::Paranoid(level),
         _ => Error::Refused(error),

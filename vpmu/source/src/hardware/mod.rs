@@ -15,7 +15,7 @@ use nix::sys::signal::Signal;
 use vpmu_core::{Event, Meter, Refusal, Source};
 use vpmu_perf::Scope;
 
-pub use borrowed::{Borrowed, Order, lend};
+pub use borrowed::{BorrowRequest, Borrowed, lend};
 pub(crate) use host::encoding;
 pub use host::{Error, HostPmu, host_vendor};
 use meter::PerfMeter;

@@ -3,6 +3,7 @@
 mod reserved;
 mod switches;
 mod sys;
+mod totals;
 
 use std::fs::File;
 use std::io;
@@ -14,6 +15,7 @@ use vpmu_core::{Architectural, EventKind, Rings};
 
 pub use reserved::Reserved;
 pub use switches::{Switch, SwitchKind, SwitchRing};
+pub use totals::SwitchCounter;
 
 use crate::hardware::{Encoding, HostPmu, encoding};
 use sys::Mapping;

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use nix::errno::Errno;
-use vpmu_core::{Event, Health, Meter, NO_ALARM, Reading, Refusal, Source};
+use vpmu_core::{AfterRun, Event, Health, Meter, NO_ALARM, Reading, Refusal, Source};
 
 use super::{Attachment, guest_event, sys};
 use crate::Hardware;
@@ -16,6 +16,8 @@ use crate::Hardware;
 pub struct Reserved {
     thread: Rc<Attachment>,
     counters: u8,
+    /// How many the module had seen after the last run.
+    overflows: u64,
     /// A bit for each counter that has a meter.
     taken: Rc<Cell<u32>>,
     /// For an event that needs more of the PMU than one counter.
@@ -27,6 +29,7 @@ impl Reserved {
     pub fn new(thread: Rc<Attachment>, wanted: u8, ordinary: Hardware) -> Self {
         Self {
             counters: thread.reserve(wanted),
+            overflows: 0,
             taken: Rc::default(),
             thread,
             ordinary,
@@ -55,6 +58,14 @@ impl Reserved {
 }
 
 impl Source for Reserved {
+    fn after_run(&mut self) -> AfterRun {
+        let overflows = self.thread.overflows();
+        match std::mem::replace(&mut self.overflows, overflows) == overflows {
+            true => AfterRun::Nothing,
+            false => AfterRun::Poll,
+        }
+    }
+
     fn open(&mut self, event: Event) -> Result<Box<dyn Meter>, Refusal> {
         let encoding = self.ordinary.encode(event)?;
         let index = match self.start(guest_event(encoding, event.rings)) {

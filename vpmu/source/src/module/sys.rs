@@ -5,12 +5,12 @@
 use std::fs::File;
 use std::io;
 use std::num::NonZeroUsize;
-use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 
 use nix::errno::Errno;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use vpmu_ioctl::{Argument, arguments};
 use zerocopy::{FromBytes, IntoBytes};
 
 pub(super) const MAX_COUNTERS: usize = 16;
@@ -22,31 +22,6 @@ pub(super) const ENTRY: u16 = 3;
 pub(super) const EXIT: u16 = 4;
 const RING_OFFSET: usize = 4096;
 
-#[repr(C)]
-struct Head {
-    size: u32,
-    flags: u32,
-}
-
-/// What follows the head of a call's argument. It holds no pointer.
-pub(super) trait Argument: FromBytes + IntoBytes {
-    const CALL: u32;
-}
-
-macro_rules! arguments {
-    ($($name:ident = $call:literal { $($field:ident: $kind:ty),+ })+) => {$(
-        #[derive(FromBytes, IntoBytes)]
-        #[repr(C)]
-        pub(super) struct $name {
-            $(pub(super) $field: $kind),+
-        }
-
-        impl Argument for $name {
-            const CALL: u32 = $call;
-        }
-    )+};
-}
-
 arguments! {
     Attach = 0xbd40 { records: u32, map_size: u32 }
     Reserve = 0xbd41 { wanted: u32, counters: u32 }
@@ -57,7 +32,7 @@ arguments! {
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes)]
 #[repr(C)]
-pub(super) struct Event {
+pub(crate) struct Event {
     pub(super) kind: u32,
     pub(super) rings: u16,
     pub(super) state: u16,
@@ -96,16 +71,10 @@ pub(super) struct Record {
     pub(super) cpu: u32,
 }
 
-/// Makes a call with an argument of zeros that `fill` has changed, and returns the reply.
+/// As [`vpmu_ioctl::call`], with errors that can be matched.
 pub(super) fn call<A: Argument>(device: &File, fill: impl FnOnce(&mut A)) -> Result<A, Errno> {
-    #[repr(C)]
-    struct Whole<A>(Head, A);
-    let size = size_of::<Whole<A>>() as u32;
-    let mut whole = Whole(Head { size, flags: 0 }, A::new_zeroed());
-    fill(&mut whole.1);
-    // SAFETY: the module touches `size` bytes at most, and any bytes make a valid `A`.
-    Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), A::CALL as _, &raw mut whole) })?;
-    Ok(whole.1)
+    vpmu_ioctl::call(device, fill)
+        .map_err(|error| Errno::from_raw(error.raw_os_error().unwrap_or(0)))
 }
 
 /// A session's page and ring.
@@ -162,6 +131,8 @@ impl Drop for Mapping {
 mod tests {
     use vpmu_core::Rings;
     use vpmu_headers::{Header, layout};
+
+    use vpmu_ioctl::Head;
 
     use super::*;
 

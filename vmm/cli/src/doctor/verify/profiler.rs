@@ -2,10 +2,9 @@
 
 use std::fs::{self, File};
 use std::io::Seek;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::panic::resume_unwind;
+use std::thread;
 
-use anyhow::Context;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use object::Object;
 use tallyvm_machine::control::Sampling;
@@ -13,7 +12,7 @@ use vpmu_profile::{Format, Profile};
 
 use super::guest::Guest;
 use super::probes::{COMM, Probe};
-use crate::record;
+use crate::record::{self, Session};
 
 /// The samples of one guest's user mode.
 #[derive(Debug, Default, PartialEq)]
@@ -61,24 +60,22 @@ pub(super) fn record(
     guest: &mut Guest,
     sampling: Sampling,
     rounds: u64,
-    mut is_enough: impl FnMut() -> bool,
+    mut is_enough: impl FnMut() -> bool + Send,
 ) -> anyhow::Result<Samples> {
     let mut file = File::from(memfd_create("recording", MFdFlags::MFD_CLOEXEC)?);
-    let is_done = Arc::<AtomicBool>::default();
-    let flag = is_done.clone();
-    let is_time = move || flag.load(Ordering::Relaxed);
-    let (name, out) = (guest.name.clone(), file.try_clone()?);
-    let recorder = record::in_background(name, sampling, out, record::warn, is_time)?;
-    let mut work = || loop {
-        let [] = guest.ask(Probe::Work(rounds))?;
-        if is_enough() {
-            return anyhow::Ok(());
-        }
-    };
-    let worked = work();
-    is_done.store(true, Ordering::Relaxed);
-    (recorder.join().ok().flatten()).context("the recorder has failed")??;
-    worked?;
+    let session = Session::of_vm(&guest.name, sampling, file.try_clone()?, record::warn)?;
+    thread::scope(|scope| {
+        let work = scope.spawn(|| {
+            loop {
+                let [] = guest.ask(Probe::Work(rounds))?;
+                if is_enough() {
+                    return anyhow::Ok(());
+                }
+            }
+        });
+        session.run(|| work.is_finished())?;
+        work.join().unwrap_or_else(|panic| resume_unwind(panic))
+    })?;
 
     file.rewind()?;
     let mut folded = Vec::new();

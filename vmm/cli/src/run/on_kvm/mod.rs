@@ -1,5 +1,6 @@
 //! Runs the guest on this machine's KVM.
 
+mod files;
 mod on_console;
 
 use std::fs::File;
@@ -21,9 +22,10 @@ use vpmu_lease::Lease;
 
 use super::console::{Console, Outlets, Tail};
 use super::guest::{Guest, Kind};
-use super::profiling::{OwnRecording, Profiled, Recording};
+use super::profiling::{OwnRecording, Profiled};
 use super::summary::{Ending, Reason, Summary};
 use super::supervisor::{Observed, Running, Supervisor};
+use crate::profiler::{Profiler, Recording};
 use crate::{logger, trace};
 
 /// How long a stopped machine may take to wind down. A console that nobody reads never does.
@@ -58,6 +60,7 @@ pub(super) fn run(
         .as_ref()
         .is_some_and(|vpmu| vpmu.on_loss == OnLoss::Fail);
     let files = guest.boot_files(supervisor.is_emulated())?;
+    let profiler = Arc::new(Profiler::spawn(supervisor.name(), !args.no_jail)?);
     let (_servers, shares) = serve_exports(guest)?;
     let (events, inbox) = mpsc::channel();
     let console = Console::start(console_outlets(guest, console_file, events.clone())?);
@@ -73,7 +76,7 @@ pub(super) fn run(
         shares,
         disks: guest.disks.iter().cloned().chain(files.modules).collect(),
         taps,
-        vpmu,
+        vpmu: None,
         lease,
         snapshot: guest.snapshot.clone(),
         on_reset: None,
@@ -88,6 +91,8 @@ pub(super) fn run(
     let run = Run {
         guest,
         supervisor,
+        vpmu,
+        profiler,
         console,
         events,
         inbox,
@@ -152,6 +157,8 @@ fn duplicate(stream: impl AsFd) -> io::Result<OwnedFd> {
 struct Run<'a> {
     guest: &'a Guest<'a>,
     supervisor: &'a Supervisor,
+    vpmu: Option<vpmu_kvm::Options>,
+    profiler: Arc<Profiler>,
     console: Console,
     events: Sender<Event>,
     inbox: Receiver<Event>,
@@ -202,9 +209,10 @@ impl Run<'_> {
         let folders = self.guest.exports.iter().map(|export| text(&export.path));
         let (folders, kernel) = (folders.collect::<io::Result<_>>()?, text(&config.kernel)?);
         tallyvm_machine::map_large_blocks();
-        let machine = Machine::new(config)?;
+        let machine = Machine::with_vpmu(config, self.vpmu.clone())?;
+        files::confine(self.guest.args)?;
         let profiled = Profiled {
-            name: self.supervisor.name().clone(),
+            profiler: self.profiler.clone(),
             machine: machine.handle(),
             counters: Default::default(),
             folders,
@@ -215,9 +223,7 @@ impl Run<'_> {
     }
 
     fn record(&self, recording: Option<OwnRecording>) -> anyhow::Result<Option<Recording>> {
-        recording
-            .map(|own| own.start(self.supervisor.name()))
-            .transpose()
+        recording.map(|own| own.start(&self.profiler)).transpose()
     }
 
     /// Runs the machine on a thread of its own, which calls `on_end` and sends [`Event::Ended`].
@@ -301,8 +307,9 @@ impl Run<'_> {
         if !last_branches.is_empty() {
             log::error!("it was being traced, and its last branches were:");
             let is_bare_metal = matches!(self.guest.kind, Kind::BareMetal);
-            let bare_kernel = self.guest.args.kernel.as_deref().filter(|_| is_bare_metal);
-            for line in trace::last_branches(&last_branches, bare_kernel) {
+            let bare_kernel = self.guest.args.kernel.clone().filter(|_| is_bare_metal);
+            let namer = self.profiler.namer(Vec::new(), bare_kernel).ok();
+            for line in trace::last_branches(&last_branches, namer) {
                 logger::write_lines(&format!("  {line}\n"));
             }
         }

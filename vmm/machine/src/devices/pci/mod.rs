@@ -11,9 +11,8 @@ use tallyvm_virtio::Device;
 
 use super::virtio::{TransportState, VirtioPci};
 use super::{little_endian, read_at};
-use crate::error::Result;
+use crate::error::{Result, SnapshotError};
 use crate::memory::{Memory, PCI_ECAM};
-use crate::snapshot;
 use config::{ConfigSpace, Identity};
 use msix::Router;
 
@@ -92,7 +91,7 @@ impl PciBus {
 
     pub(super) fn restore(&mut self, state: &State) -> Result<()> {
         if state.devices.len() != self.devices.len() {
-            return Err(snapshot::Error::Inconsistent("devices").into());
+            return Err(SnapshotError::Inconsistent("devices").into());
         }
         self.address = state.address;
         let mut pairs = self.devices.iter_mut().zip(&state.devices);

@@ -14,8 +14,9 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::config::ConfigSpace;
-use crate::devices::{lock, read_at};
+use crate::devices::read_at;
 use crate::error::{Context, Result};
+use crate::sync::lock;
 
 const CAPABILITY_ID: u8 = 0x11;
 const CONTROL_MASK_ALL: u16 = 1 << 14;
@@ -71,8 +72,10 @@ impl Router {
             .zip(messages.iter())
             .map(|(gsi, message)| msi_route(gsi, message));
         let routes: Vec<_> = ioapic.chain(pics).chain(msis).collect();
-        let routes = KvmIrqRouting::from_entries(&routes).to("list the interrupt routes")?;
-        self.vm.set_gsi_routing(&routes).to("route an interrupt")
+        let routes = KvmIrqRouting::from_entries(&routes).context("list the interrupt routes")?;
+        self.vm
+            .set_gsi_routing(&routes)
+            .context("route an interrupt")
     }
 }
 
@@ -135,7 +138,7 @@ impl Msix {
         config.allow_writes(control, (CONTROL_ENABLE | CONTROL_MASK_ALL).as_bytes());
 
         let vector = |_| {
-            let event = EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).to("create an interrupt")?;
+            let event = EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).context("create an interrupt")?;
             Ok(Vector {
                 gsi: router.allocate(),
                 event: Arc::new(event),
@@ -186,7 +189,7 @@ impl Msix {
                 (true, false) => self.router.vm.unregister_irqfd(&vector.event, vector.gsi),
                 _ => Ok(()),
             }
-            .to("mask or unmask an interrupt")?;
+            .context("mask or unmask an interrupt")?;
             vector.live = live;
         }
         Ok(())

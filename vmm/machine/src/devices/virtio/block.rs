@@ -17,10 +17,10 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::Disk;
-use crate::devices::lock;
 use crate::ending::Ending;
 use crate::error::{Context, Result};
 use crate::memory::Memory;
+use crate::sync::lock;
 
 pub(super) const SECTOR: u64 = 512;
 const CHUNK: usize = 128 << 10;
@@ -64,7 +64,9 @@ impl Block {
                 [LONGEST_SEGMENT, segments].as_bytes(),
             ]
             .concat(),
-            doorbell: EventFd::new(EFD_CLOEXEC).to("create a doorbell")?.into(),
+            doorbell: EventFd::new(EFD_CLOEXEC)
+                .context("create a doorbell")?
+                .into(),
             queue: None,
             buffer: vec![0; CHUNK],
             writes_through: true,
@@ -115,7 +117,7 @@ impl Block {
         let mut reader = chain.clone().reader(memory).ok()?;
         let mut data = chain.writer(memory).ok()?;
         let mut status = data.split_at(data.available_bytes().checked_sub(1)?).ok()?;
-        let outcome = self.obey(&mut reader, &mut data).unwrap_or_else(|error| {
+        let outcome = self.handle(&mut reader, &mut data).unwrap_or_else(|error| {
             if !std::mem::replace(&mut self.has_complained, true) {
                 let path = self.disk.path.display();
                 log::warn!("the guest gets I/O errors from {path}, where the host says: {error}");
@@ -127,7 +129,7 @@ impl Block {
     }
 
     /// The guest's mistakes are a status. An error is the host's.
-    fn obey(&mut self, reader: &mut Reader, writer: &mut Writer) -> io::Result<u32> {
+    fn handle(&mut self, reader: &mut Reader, writer: &mut Writer) -> io::Result<u32> {
         let mut request = Request::new_zeroed();
         if reader.read_exact(request.as_mut_bytes()).is_err() {
             return Ok(VIRTIO_BLK_S_IOERR);

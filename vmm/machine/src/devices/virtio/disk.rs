@@ -7,25 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::block::SECTOR;
-use crate::error::{Context, Result};
-use crate::snapshot;
-
-/// Why a file cannot be a disk.
-#[derive(Debug, thiserror::Error)]
-pub enum DiskError {
-    #[error("cannot open the disk {}: {cause}; {remedy}", path.display())]
-    Open {
-        path: PathBuf,
-        cause: io::Error,
-        remedy: &'static str,
-    },
-    #[error("the disk {} is in use; end the VM that has it, or add `,ro` for both", .0.display())]
-    InUse(PathBuf),
-    #[error("the disk {} is a {} image; make it raw with `qemu-img convert -O raw`, or add `,format=raw` if a guest has only made it look like one", .0.display(), .1)]
-    NotRaw(PathBuf, &'static str),
-    #[error("the disk {} is empty; give it a size, as with `truncate -s 1G`", .0.display())]
-    Empty(PathBuf),
-}
+use crate::error::{Context, DiskError, Result};
 
 /// A raw image or a block device, open and locked against any other VM's writes.
 #[derive(Clone)]
@@ -42,7 +24,9 @@ impl Disk {
     /// As [`Self::open_raw`], but it refuses a file that starts as another format's image does.
     pub fn open(path: &Path, is_writable: bool) -> Result<Self> {
         let (disk, mut start) = (Self::open_raw(path, is_writable)?, [0; 8]);
-        disk.file.read_exact_at(&mut start, 0).to("read a disk")?;
+        disk.file
+            .read_exact_at(&mut start, 0)
+            .context("read a disk")?;
         match other_format(&start) {
             Some(format) => Err(DiskError::NotRaw(path.into(), format).into()),
             None => Ok(disk),
@@ -62,7 +46,7 @@ impl Disk {
                 io::ErrorKind::NotFound if path.to_string_lossy().contains(',') => {
                     "only `,ro`, `,rw` and `,format=raw` may follow its name"
                 }
-                _ => "give --disk a raw image that you can read",
+                _ => "give a raw image that you can read",
             },
             cause,
         };
@@ -72,9 +56,6 @@ impl Disk {
             return Err(failed(io::Error::other("it is neither a file nor a block device")).into());
         }
         let canonical = path.canonicalize().map_err(failed)?;
-        if is_writable && snapshot::is_saved_disk(&canonical) {
-            return Err(snapshot::Error::OwnCopy(path.into()).into());
-        }
         let mut file =
             (File::options().read(true).write(is_writable).open(path)).map_err(failed)?;
         let locked = match is_writable {

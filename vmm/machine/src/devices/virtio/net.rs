@@ -19,7 +19,7 @@ use virtio_bindings::virtio_net::{
 };
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, TapError};
 use crate::memory::Memory;
 
 /// `struct virtio_net_hdr_v1`, which the tap reads and writes too, but for its last field.
@@ -27,19 +27,6 @@ const HEADER: usize = 12;
 const BUFFER_COUNT: usize = 10;
 /// A segment that the host is to cut up, with its Ethernet and VLAN headers.
 const LONGEST_PACKET: usize = HEADER + 18 + (64 << 10);
-
-/// Why a tap cannot be used.
-#[derive(Debug, thiserror::Error)]
-pub enum TapError {
-    #[error(
-        "cannot use the tap {0:?}: {1}; make one with `sudo ip tuntap add NAME mode tap user $USER`"
-    )]
-    Unusable(String, &'static str),
-    #[error("the tap {0:?} is in use; end the VM that has it, or make another")]
-    InUse(String),
-    #[error("cannot use the tap {0:?} through /dev/net/tun: {1}; run `sudo modprobe tun`")]
-    Host(String, io::Error),
-}
 
 /// A unicast Ethernet address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -148,8 +135,8 @@ impl Net {
     pub(crate) fn new(tap: Tap, memory: Memory) -> Result<Self> {
         Ok(Self {
             doorbells: [
-                doorbell().to("create a doorbell")?,
-                doorbell().to("create a doorbell")?,
+                doorbell().context("create a doorbell")?,
+                doorbell().context("create a doorbell")?,
             ],
             queues: None,
             packet: vec![0; LONGEST_PACKET],

@@ -21,7 +21,7 @@ pub(crate) struct Rng {
 impl Rng {
     pub(crate) fn new(memory: Memory) -> Result<Self> {
         Ok(Self {
-            source: File::open("/dev/urandom").to("open /dev/urandom")?,
+            source: File::open("/dev/urandom").context("open /dev/urandom")?,
             queue: None,
             memory,
         })

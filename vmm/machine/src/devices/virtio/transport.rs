@@ -16,10 +16,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::devices::pci::config::{ConfigSpace, Identity};
 use crate::devices::pci::msix::{Msix, Router};
-use crate::devices::{little_endian, lock, read_at};
-use crate::error::{Context, Error, Result};
+use crate::devices::{little_endian, read_at};
+use crate::error::{Context, Error, Result, SnapshotError};
 use crate::memory::{Memory, PCI_BARS};
-use crate::snapshot;
+use crate::sync::lock;
 
 const VENDOR: u16 = 0x1af4;
 const FIRST_DEVICE_ID: u16 = 0x1040;
@@ -192,7 +192,7 @@ impl VirtioPci {
         if self.config.bytes() != state.config
             || (common.queue_count, queues.len()) != (count, count.into())
         {
-            return Err(snapshot::Error::Inconsistent("devices").into());
+            return Err(SnapshotError::Inconsistent("devices").into());
         }
         self.msix.write_table(0, &state.msix_table);
         self.msix.apply(&self.config)?;
@@ -363,10 +363,10 @@ impl VirtioPci {
             if let Some(doorbell) = device.doorbell(queue) {
                 self.vm
                     .register_ioevent(doorbell, &address, NoDatamatch)
-                    .to("wire a doorbell")?;
+                    .context("wire a doorbell")?;
             }
         }
-        (device.activate(self.registers.driver_features, queues)).to("start a device")
+        (device.activate(self.registers.driver_features, queues)).context("start a device")
     }
 
     fn reset(&mut self) {

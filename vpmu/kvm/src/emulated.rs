@@ -1,0 +1,268 @@
+//! Our own PMU, as opposed to KVM's: its model and source on one VM, and its MSR filter.
+
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use kvm_bindings::{KVM_CAP_HALT_POLL, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER};
+use kvm_ioctls::{Kvm, MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VcpuFd, VmFd};
+use vm_memory::GuestMemoryMmap;
+use vpmu_core::paravirt::{DOORBELL, Paravirt};
+use vpmu_core::{BranchTrace, Cpuid, Identity, Layout, Source, Vendor, Vpmu};
+use vpmu_lease::Lease;
+use vpmu_source::host_vendor;
+
+use crate::backend::Backend;
+use crate::engine::{Engine, Ram};
+use crate::error::{Context, Error, Result};
+use crate::host::{self, enable_cap};
+use crate::losses::{LossLog, VpmuStatus};
+use crate::options::{Model, OnLoss, Options};
+use crate::resolve::{Counters, Resolved};
+use crate::{msr, rdpmc};
+
+/// The model, as it has been fitted to the host.
+pub(crate) enum Shape {
+    Registers {
+        layout: Layout,
+        is_intel_on_amd: bool,
+    },
+    Paravirt {
+        counters: u8,
+        vendor: Vendor,
+        can_trace: bool,
+    },
+}
+
+/// What a VM's vCPUs share of its vPMU. An MSR access writes to none of it.
+pub(crate) struct EmulatedPmu {
+    pub(crate) shape: Shape,
+    pub(crate) backend: Backend,
+    /// Whether the guest has RDPMC, and it will not fault for us to serve.
+    pub(crate) misses_rdpmc: bool,
+    pub(crate) only_steps: bool,
+    pub(crate) on_loss: OnLoss,
+    pub(crate) losses: LossLog,
+    pub(crate) dropped_branches: AtomicU64,
+    pub(crate) interrupts: AtomicU64,
+}
+
+impl EmulatedPmu {
+    /// Prepares `vm` and `cpuid` for vCPUs with this vPMU. `None` if the quota has none for them.
+    /// A restored guest keeps its `known` layout.
+    pub(crate) fn attach(
+        options: &Options,
+        known: Option<Layout>,
+        lease: Option<&Lease>,
+        is_linux: bool,
+        (kvm, vm): (&Kvm, &VmFd),
+        cpuid: &mut Cpuid,
+    ) -> Result<Option<Self>> {
+        let model = options
+            .implied_model()
+            .or(host_vendor().map(Model::Registers))
+            .ok_or(Error::UnknownVendor)?;
+        options.check(model).map_err(Error::Options)?;
+        // KVM_CAP_PMU_CAPABILITY reads zero both where KVM has no PMU and where it is too old
+        // to turn it off. This capability came in the same release, and tells the two apart.
+        if vm.check_extension_raw(kvm_bindings::KVM_CAP_DISABLE_QUIRKS2.into()) == 0 {
+            return Err(Error::OldKvm);
+        }
+        let Some(Resolved {
+            backend,
+            counters,
+            can_trace,
+        }) = Resolved::new(options, model, lease)?
+        else {
+            return Ok(None);
+        };
+        if options.cpu.is_none() && !options.keeps_cpu && cpuid.fit_model_number() {
+            log::debug!("the guest is shown a generic Intel CPU; cpu=host shows it the host's");
+        }
+        let shape = match counters {
+            Counters::Registers(layout) => {
+                let layout = match (can_trace, is_linux) {
+                    (true, true) => layout.with_branch_trace(BranchTrace::Wide),
+                    (true, false) => layout.with_branch_trace(BranchTrace::ByMode),
+                    (false, _) => layout,
+                };
+                Shape::registers(known.unwrap_or(layout), options.cpu, is_linux, vm, cpuid)?
+            }
+            Counters::Paravirt(counters) => Shape::paravirt(counters, can_trace, vm, cpuid)?,
+        };
+        if matches!(backend, Backend::Clock { has_module: false }) {
+            // Polling would make halted time look like run time.
+            enable_cap(vm, KVM_CAP_HALT_POLL, 0).context("turn halt polling off")?;
+        }
+        let misses_rdpmc = matches!(shape, Shape::Registers { .. })
+            && backend.reserved().is_none()
+            && rdpmc::kvm_answers_rdpmc(kvm)?;
+        Ok(Some(Self {
+            misses_rdpmc,
+            ..Self::new(shape, backend, options, lease.is_some())
+        }))
+    }
+
+    pub(crate) fn new(shape: Shape, backend: Backend, options: &Options, has_quota: bool) -> Self {
+        Self {
+            losses: LossLog::new(&backend, has_quota),
+            misses_rdpmc: false,
+            only_steps: options.only_steps,
+            on_loss: options.on_loss,
+            dropped_branches: AtomicU64::new(0),
+            interrupts: AtomicU64::new(0),
+            shape,
+            backend,
+        }
+    }
+
+    pub(crate) fn prepare(&self, vcpu: &VcpuFd) -> Result<()> {
+        if self
+            .layout()
+            .is_some_and(|layout| layout.has_branch_trace())
+        {
+            let misc = msr::get(vcpu, msr::MISC_ENABLE)?;
+            msr::set(vcpu, msr::MISC_ENABLE, misc & !msr::MISC_ENABLE_NO_BTS)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn layout(&self) -> Option<Layout> {
+        match self.shape {
+            Shape::Registers { layout, .. } => Some(layout),
+            Shape::Paravirt { .. } => None,
+        }
+    }
+
+    /// The options that ask for this very vPMU, by name.
+    pub(crate) fn options(&self) -> Options {
+        let (model, counters, can_trace) = self.shape.summary();
+        Options {
+            model: Some(model),
+            source: Some(self.backend.kind()),
+            counters: Some(counters),
+            cpu: None,
+            keeps_cpu: false,
+            bts: Some(can_trace),
+            only_steps: self.only_steps,
+            on_loss: self.on_loss,
+        }
+    }
+
+    pub(crate) fn status(&self) -> VpmuStatus {
+        let (model, counters, _) = self.shape.summary();
+        VpmuStatus {
+            model: model.to_string(),
+            source: self.backend.kind().to_string(),
+            reserved: self.backend.reserved(),
+            dropped_branches: self.dropped_branches.load(Ordering::Relaxed),
+            counters,
+            estimated: self.losses.has_estimates(),
+            interrupts: self.interrupts.load(Ordering::Relaxed),
+            losses: self.losses.reports(),
+        }
+    }
+}
+
+impl Shape {
+    pub(crate) fn engine<'a>(
+        &self,
+        source: Box<dyn Source>,
+        memory: &'a GuestMemoryMmap,
+    ) -> Box<dyn Engine + 'a> {
+        match *self {
+            Self::Registers { layout, .. } => Box::new(Vpmu::new(layout, source)),
+            Self::Paravirt {
+                counters,
+                vendor,
+                can_trace,
+            } => match Paravirt::new(counters, vendor, source, Ram(memory)) {
+                paravirt if can_trace => Box::new(paravirt.with_branch_trace()),
+                paravirt => Box::new(paravirt),
+            },
+        }
+    }
+
+    /// The model, its general counters, and whether it traces branches.
+    fn summary(&self) -> (Model, u8, bool) {
+        match *self {
+            Self::Registers { layout, .. } => (
+                Model::Registers(layout.vendor()),
+                layout.general(),
+                layout.has_branch_trace(),
+            ),
+            Self::Paravirt {
+                counters,
+                can_trace,
+                ..
+            } => (Model::Paravirt, counters, can_trace),
+        }
+    }
+
+    fn registers(
+        layout: Layout,
+        cpu: Option<Identity>,
+        is_linux: bool,
+        vm: &VmFd,
+        cpuid: &mut Cpuid,
+    ) -> Result<Self> {
+        let vendor = layout.vendor();
+        let is_foreign = host_vendor() != Some(vendor);
+        if is_foreign {
+            log::warn!(
+                "model={vendor} is not this host's vendor: only generic events count, and the \
+                 guest picks its speculation mitigations for the wrong CPU"
+            );
+        }
+        if let Some(identity) = cpu.or(is_foreign.then_some(Identity::Generic(vendor))) {
+            cpuid.impersonate(identity);
+        }
+        cpuid.advertise(&layout);
+
+        let registers = layout
+            .msr_ranges()
+            .iter()
+            .map(|msrs| (msrs, MsrFilterRangeFlags::all()));
+        let aliases = rdpmc::aliases(is_linux)
+            .iter()
+            .map(|msrs| (msrs, MsrFilterRangeFlags::READ));
+        filter_msrs(vm, registers.chain(aliases))?;
+        Ok(Self::Registers {
+            is_intel_on_amd: is_foreign && vendor == Vendor::Intel,
+            layout,
+        })
+    }
+
+    fn paravirt(counters: u8, can_trace: bool, vm: &VmFd, cpuid: &mut Cpuid) -> Result<Self> {
+        cpuid.advertise_paravirt(counters, can_trace);
+        filter_msrs(
+            vm,
+            [(&(DOORBELL..=DOORBELL), MsrFilterRangeFlags::WRITE)].into_iter(),
+        )?;
+        let vendor = host::vendor();
+        Ok(Self::Paravirt {
+            counters,
+            vendor,
+            can_trace,
+        })
+    }
+}
+
+/// Makes these accesses to these registers exit to us.
+fn filter_msrs<'a>(
+    vm: &VmFd,
+    trapped: impl Iterator<Item = (&'a RangeInclusive<u32>, MsrFilterRangeFlags)>,
+) -> Result<()> {
+    // A clear bit makes an exit. KVM reads the bitmap in whole longs.
+    const ALL_EXIT: [u8; 8] = [0; 8];
+    let ranges: Vec<_> = trapped
+        .map(|(msrs, flags)| MsrFilterRange {
+            flags,
+            base: *msrs.start(),
+            msr_count: msrs.end() - msrs.start() + 1,
+            bitmap: &ALL_EXIT,
+        })
+        .collect();
+    enable_cap(vm, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER)
+        .and_then(|()| vm.set_msr_filter(MsrFilterDefaultAction::ALLOW, &ranges))
+        .context("trap the PMU's registers")
+}

@@ -1,0 +1,207 @@
+//! One interface to the core's two engines: a vendor's registers, and the paravirt page.
+
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use vpmu_core::paravirt::{self, GuestRam, Paravirt};
+use vpmu_core::{Allowance, Consumption, Fault, Followed, Loss, Rings, Source, Vpmu};
+
+use crate::error::Result;
+use crate::pmi::PmiSink;
+
+/// One vCPU's PMU, as a snapshot keeps it.
+#[derive(Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct VcpuPmuState(pub(crate) Saved);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Saved {
+    /// With the value that we gave CSTAR.
+    Registers {
+        pmu: vpmu_core::Saved,
+        cstar: u64,
+    },
+    Paravirt(paravirt::Saved),
+}
+
+/// The methods are those of [`Vpmu`].
+pub(crate) trait Engine: Followed {
+    fn read_msr(&mut self, _msr: u32) -> Result<u64, Fault> {
+        Err(Fault)
+    }
+
+    fn rdpmc(&mut self, _index: u32) -> Result<u64, Fault> {
+        Err(Fault)
+    }
+
+    fn is_start(&self, _msr: u32, _value: u64) -> bool {
+        false
+    }
+
+    fn write_msr(&mut self, msr: u32, value: u64) -> Result<(), Fault>;
+    fn counts_instructions(&self) -> bool;
+    fn retire(&mut self, ring: Rings);
+    fn poll(&mut self);
+    /// Passes each new loss to `report` too.
+    fn before_entry(
+        &mut self,
+        now: Instant,
+        pmi: &mut PmiSink,
+        report: &mut dyn FnMut(Loss),
+    ) -> Result<Option<Instant>>;
+    fn set_allowance(&mut self, allowance: Allowance, now: Instant);
+    fn consumption(&self) -> Consumption;
+    fn source(&mut self) -> &mut dyn Source;
+    fn save(&mut self, cstar: u64) -> Saved;
+    fn restore(&mut self, saved: &Saved, now: Instant) -> Result<(), Fault>;
+}
+
+impl Engine for Vpmu {
+    fn read_msr(&mut self, msr: u32) -> Result<u64, Fault> {
+        self.read_msr(msr)
+    }
+
+    fn rdpmc(&mut self, index: u32) -> Result<u64, Fault> {
+        self.rdpmc(index)
+    }
+
+    fn is_start(&self, msr: u32, value: u64) -> bool {
+        self.is_start(msr, value)
+    }
+
+    fn write_msr(&mut self, msr: u32, value: u64) -> Result<(), Fault> {
+        self.write_msr(msr, value)
+    }
+
+    fn counts_instructions(&self) -> bool {
+        self.counts_instructions()
+    }
+
+    fn retire(&mut self, ring: Rings) {
+        self.retire(ring);
+    }
+
+    fn poll(&mut self) {
+        self.poll();
+    }
+
+    fn before_entry(
+        &mut self,
+        now: Instant,
+        pmi: &mut PmiSink,
+        report: &mut dyn FnMut(Loss),
+    ) -> Result<Option<Instant>> {
+        let deadline = self.before_entry(now, pmi)?;
+        self.take_losses().for_each(report);
+        Ok(deadline)
+    }
+
+    fn set_allowance(&mut self, allowance: Allowance, _: Instant) {
+        self.set_allowance(allowance);
+    }
+
+    fn consumption(&self) -> Consumption {
+        self.consumption()
+    }
+
+    fn source(&mut self) -> &mut dyn Source {
+        self.source()
+    }
+
+    fn save(&mut self, cstar: u64) -> Saved {
+        let pmu = self.save();
+        Saved::Registers { pmu, cstar }
+    }
+
+    fn restore(&mut self, saved: &Saved, now: Instant) -> Result<(), Fault> {
+        match saved {
+            Saved::Registers { pmu, .. } => self.restore(pmu, now),
+            Saved::Paravirt(_) => Err(Fault),
+        }
+    }
+}
+
+impl Engine for Paravirt<Ram<'_>> {
+    /// Only the doorbell is trapped.
+    fn write_msr(&mut self, _: u32, value: u64) -> Result<(), Fault> {
+        self.ring(value, Instant::now())
+    }
+
+    fn counts_instructions(&self) -> bool {
+        self.counts_instructions()
+    }
+
+    fn retire(&mut self, ring: Rings) {
+        self.retire(ring);
+    }
+
+    fn poll(&mut self) {
+        self.poll(Instant::now());
+    }
+
+    fn before_entry(
+        &mut self,
+        now: Instant,
+        pmi: &mut PmiSink,
+        report: &mut dyn FnMut(Loss),
+    ) -> Result<Option<Instant>> {
+        let deadline = self.before_entry(now, pmi)?;
+        self.take_losses().for_each(report);
+        Ok(deadline)
+    }
+
+    fn set_allowance(&mut self, allowance: Allowance, now: Instant) {
+        self.set_allowance(allowance, now);
+    }
+
+    fn consumption(&self) -> Consumption {
+        self.consumption()
+    }
+
+    fn source(&mut self) -> &mut dyn Source {
+        self.source()
+    }
+
+    fn save(&mut self, _: u64) -> Saved {
+        Saved::Paravirt(self.save(Instant::now()))
+    }
+
+    fn restore(&mut self, saved: &Saved, now: Instant) -> Result<(), Fault> {
+        match saved {
+            Saved::Paravirt(saved) => self.restore(saved, now),
+            Saved::Registers { .. } => Err(Fault),
+        }
+    }
+}
+
+pub(crate) struct Ram<'a>(pub(crate) &'a GuestMemoryMmap);
+
+impl GuestRam for Ram<'_> {
+    fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Fault> {
+        (self.0.read_slice(into, GuestAddress(address))).or(Err(Fault))
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Fault> {
+        (self.0.write_slice(bytes, GuestAddress(address))).or(Err(Fault))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use vpmu_core::Vendor;
+    use vpmu_source::Exact;
+
+    use super::*;
+
+    #[test]
+    fn only_a_page_of_ram_can_be_rung() {
+        const SIZE: u64 = 2 << 20;
+        let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), SIZE as usize)]).unwrap();
+        let mut pmu = Paravirt::new(4, Vendor::Amd, Box::new(Exact), Ram(&memory));
+        let pages = [0, SIZE - 4096, SIZE, 0xc000_0000, u64::MAX << 12];
+        let is_taken = pages.map(|page| pmu.ring(page, Instant::now()).is_ok());
+        assert_eq!(is_taken, [true, true, false, false, false]);
+    }
+}

@@ -1,0 +1,445 @@
+//! Follows a vCPU's instructions, for branch traces and exact counts.
+//!
+//! It takes turns: the interpreter runs what it can, and then the CPU runs one instruction, or
+//! delivers an event. Every handler is hooked, so an event leads straight back here, where the
+//! step's trap flag is taken out of its frame before the guest can see it. If only user mode is
+//! wanted, the kernel then runs by itself until a hook on one of its returns.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `gates` | puts those hooks in place |
+//! | `step`, `debug`, `outcome` | have the CPU run an instruction, and find out what it did |
+//! | `system` | does the instructions that cannot be stepped |
+//! | `state` | says where in those turns the vCPU is |
+//! | `sinks` | passes the branches on |
+
+mod debug;
+mod gates;
+mod outcome;
+mod sinks;
+mod state;
+mod step;
+mod system;
+
+use vm_memory::GuestMemoryMmap;
+use vpmu_core::{Branch, Headroom, Retired, Rings};
+use vpmu_trace::{Instruction, Interpreter};
+
+use crate::cpu::{Cpu, RFLAGS_TRAP};
+use crate::driver::Driver;
+use crate::error::Result;
+use crate::hooks::{Hook, Hooks, Passage};
+use crate::kick;
+use crate::vcpu::Vcpu;
+use debug::GuestDebug;
+use gates::Gates;
+use sinks::BranchSinks;
+pub(crate) use sinks::Shared;
+pub use sinks::{BranchSink, LastBranch};
+pub(crate) use state::State;
+pub(crate) use step::Event;
+use step::Step;
+use system::Emulated;
+
+/// The most instructions between two chances for an interrupt.
+const SLICE: u64 = 20_000;
+/// A followed kernel's timer tick can take longer than its period. So after an event, interrupts
+/// wait for this many instructions.
+const QUIET: u64 = 50_000;
+
+/// What a vCPU's thread is to do.
+pub(crate) enum Next {
+    Enter,
+    /// The guest has moved on without KVM.
+    Again,
+    /// RIP is at this hook, which must be dispatched.
+    AtHook(Hook),
+}
+
+/// The rings that are to be followed, by purpose.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Wanted {
+    counted: Rings,
+    traced_by_guest: Rings,
+    traced_by_host: Rings,
+}
+
+impl Wanted {
+    fn traced(self) -> Rings {
+        self.traced_by_guest | self.traced_by_host
+    }
+
+    fn all(self) -> Rings {
+        self.counted | self.traced()
+    }
+}
+
+/// When interrupts may come.
+#[derive(Default)]
+struct Window {
+    since_event: u64,
+    is_in_shadow: bool,
+    /// A PMI is pending, which must not be late.
+    is_urgent: bool,
+}
+
+type Pmu<'p, 'a> = Option<&'p mut Driver<'a>>;
+
+pub(crate) struct Follower<'a> {
+    hooks: &'a Hooks,
+    memory: &'a GuestMemoryMmap,
+    pub(crate) state: State,
+    wanted: Wanted,
+    /// The registers, from when they are read until the next entry.
+    cpu: Option<Cpu<'a>>,
+    /// KVM is known to have no event under way, and the vCPU is not halted.
+    is_clean: bool,
+    /// The next instruction is for the CPU, not the interpreter.
+    is_cpus_turn: bool,
+    window: Window,
+    was_sampled: bool,
+    branches: Vec<Branch>,
+    interpreter: Option<Interpreter<'a>>,
+    debug: GuestDebug,
+    gates: Gates,
+    sinks: BranchSinks<'a>,
+}
+
+impl<'a> Follower<'a> {
+    pub(crate) fn new(
+        shared: &'a Shared,
+        hooks: &'a Hooks,
+        memory: &'a GuestMemoryMmap,
+        is_linux: bool,
+        vcpu: u16,
+    ) -> Self {
+        Self {
+            state: State::default(),
+            wanted: Wanted::default(),
+            cpu: None,
+            is_clean: false,
+            is_cpus_turn: false,
+            window: Window::default(),
+            was_sampled: false,
+            branches: Vec::new(),
+            interpreter: None,
+            debug: GuestDebug::default(),
+            gates: Gates::default(),
+            sinks: BranchSinks::new(shared, memory, is_linux, vcpu),
+            hooks,
+            memory,
+        }
+    }
+
+    pub(crate) fn trace_into(&mut self, sink: Box<dyn BranchSink>) {
+        self.sinks.host = Some(sink);
+        self.wake();
+    }
+
+    /// Takes control before the next entry, if the guest has been running by itself.
+    pub(crate) fn wake(&mut self) {
+        self.state.wake();
+    }
+
+    /// The same if any ring is wanted, since the vCPU may be about to leave the kernel.
+    pub(crate) fn expect_user_mode(&mut self) {
+        if !self.wanted.all().is_empty() {
+            self.wake();
+        }
+    }
+
+    pub(crate) fn take_was_sampled(&mut self) -> bool {
+        std::mem::take(&mut self.was_sampled)
+    }
+
+    /// Forgets the guest, which is about to boot again, and ends the host's trace of it.
+    pub(crate) fn reset(&mut self, vcpu: &dyn Vcpu) -> Result<()> {
+        self.gates.disarm(self.hooks);
+        self.debug.release(vcpu)?;
+        let sinks = &self.sinks;
+        *self = Self::new(
+            sinks.shared,
+            self.hooks,
+            self.memory,
+            sinks.is_linux,
+            sinks.vcpu,
+        );
+        Ok(())
+    }
+
+    /// Call when the VM has ended.
+    pub(crate) fn end(mut self, vcpu: &dyn Vcpu) -> Result<()> {
+        (self.sinks).save_last_branches(vcpu, !self.wanted.traced().is_empty())
+    }
+
+    /// Call before each entry, after the PMU has sent its PMI.
+    #[inline]
+    pub(crate) fn prepare(
+        &mut self,
+        vcpu: &mut dyn Vcpu,
+        passage: &mut Passage,
+        pmu: Pmu<'_, 'a>,
+        has_pmi: bool,
+    ) -> Result<Next> {
+        let (counted, traced_by_guest) = pmu
+            .as_deref()
+            .map(Driver::followed_rings)
+            .unwrap_or_default();
+        let wanted = Wanted {
+            traced_by_host: self.sinks.rings(),
+            counted,
+            traced_by_guest,
+        };
+        if std::mem::replace(&mut self.wanted, wanted) != wanted {
+            self.wake();
+        }
+        match self.state {
+            State::Native { .. } => self.enter(vcpu, passage),
+            _ => self.follow(vcpu, passage, pmu, has_pmi),
+        }
+    }
+
+    #[inline(never)]
+    fn follow(
+        &mut self,
+        vcpu: &mut dyn Vcpu,
+        passage: &mut Passage,
+        mut pmu: Pmu<'_, 'a>,
+        has_pmi: bool,
+    ) -> Result<Next> {
+        if has_pmi {
+            (self.window.is_urgent, self.is_cpus_turn, self.is_clean) = (true, true, false);
+        }
+        if matches!(self.state, State::FinishingIo(_)) {
+            vcpu.exit_immediately();
+            return self.enter(vcpu, passage);
+        }
+
+        let mut cpu = self.take_cpu(vcpu)?;
+        passage.lower_if_past(&cpu);
+        let is_in_hook = passage.is_lifted();
+        let must_follow = self.must_follow(vcpu, &cpu, is_in_hook)?;
+        if must_follow
+            && !is_in_hook
+            && let Some(next) = self.advance(vcpu, &mut cpu, &mut pmu)?
+        {
+            self.cpu = Some(cpu);
+            return Ok(next);
+        }
+        passage.finish_out(vcpu, &cpu)?;
+        self.state = match must_follow {
+            true => State::Stepping(self.begin_step(vcpu, &cpu, is_in_hook, pmu)?),
+            false => self.let_go(vcpu).map(|()| State::default())?,
+        };
+        self.enter(vcpu, passage)
+    }
+
+    pub(crate) fn take_cpu(&mut self, vcpu: &dyn Vcpu) -> Result<Cpu<'a>> {
+        (self.cpu.take()).map_or_else(|| Cpu::read(vcpu, self.memory), Ok)
+    }
+
+    /// Saves reading the registers again before the next entry.
+    pub(crate) fn keep_cpu(&mut self, cpu: Cpu<'a>) {
+        self.cpu = Some(cpu);
+    }
+
+    #[inline]
+    fn enter(&mut self, vcpu: &mut dyn Vcpu, passage: &mut Passage) -> Result<Next> {
+        if let Some(cpu) = &self.cpu {
+            passage.finish_out(vcpu, cpu)?;
+            self.cpu = None;
+        }
+        self.is_clean = false;
+        Ok(Next::Enter)
+    }
+
+    fn must_follow(&mut self, vcpu: &dyn Vcpu, cpu: &Cpu, is_in_hook: bool) -> Result<bool> {
+        let wanted = self.wanted;
+        if wanted.all().is_empty() {
+            self.gates.disarm(self.hooks);
+            return Ok(is_in_hook);
+        }
+        let entry_text = (self.sinks.inspector(vcpu, cpu)?).and_then(|linux| linux.entry_text());
+        let catches_returns = self.gates.arm(self.hooks, cpu, entry_text)?;
+        if is_in_hook || !catches_returns || wanted.all().contains(Rings::KERNEL) {
+            return Ok(true);
+        }
+        Ok(match &mut self.sinks.host {
+            _ if cpu.ring() == Rings::KERNEL => false,
+            Some(sink) if (wanted.counted | wanted.traced_by_guest).is_empty() => {
+                sink.covers_current_task(self.memory, &cpu.state(vcpu)?)
+            }
+            _ => true,
+        })
+    }
+
+    /// Lets the guest run by itself.
+    fn let_go(&mut self, vcpu: &dyn Vcpu) -> Result<()> {
+        self.window = Window::default();
+        self.debug.forget_breakpoints();
+        self.debug.release(vcpu)
+    }
+
+    /// Runs as much as can be run here. `None` if the next instruction is for the CPU.
+    fn advance(
+        &mut self,
+        vcpu: &dyn Vcpu,
+        cpu: &mut Cpu,
+        pmu: &mut Pmu<'_, 'a>,
+    ) -> Result<Option<Next>> {
+        let has_breakpoints = self.debug.has_breakpoints(vcpu)?;
+        if !self.is_clean && !self.check_clean(vcpu)? {
+            return Ok(None);
+        }
+        if let Some(hook) = self.hooks.in_place_at(cpu.pc(), &cpu.space) {
+            return Ok(Some(Next::AtHook(hook)));
+        }
+        let only_steps = has_breakpoints || pmu.as_ref().is_some_and(|pmu| pmu.only_steps());
+        let has_moved = !self.is_cpus_turn && !only_steps && self.interpret(vcpu, cpu, pmu)?
+            || self.emulate(vcpu, cpu, cpu.instruction(), pmu)?;
+        Ok(has_moved.then_some(Next::Again))
+    }
+
+    fn check_clean(&mut self, vcpu: &dyn Vcpu) -> Result<bool> {
+        let events = vcpu.events()?;
+        let is_runnable = vcpu.is_runnable()?;
+        let (exception, nmi) = (events.exception, events.nmi);
+        let under_way =
+            exception.injected | exception.pending | events.interrupt.injected | nmi.injected;
+        let is_nmi_due = nmi.pending != 0 && nmi.masked == 0;
+        self.is_cpus_turn |= events.interrupt.shadow != 0;
+        self.is_clean = under_way == 0 && !is_nmi_due && is_runnable;
+        Ok(self.is_clean)
+    }
+
+    fn interpret(&mut self, vcpu: &dyn Vcpu, cpu: &mut Cpu, pmu: &mut Pmu<'_, 'a>) -> Result<bool> {
+        let Some(context) = cpu.interpreter_context() else {
+            return Ok(false);
+        };
+        let (ring, mut registers) = (cpu.ring(), cpu.registers());
+        let mut headroom = Headroom {
+            instructions: SLICE,
+            records: SLICE,
+        };
+        if let Some(pmu) = pmu {
+            headroom = pmu.engine.headroom(ring, cpu);
+            headroom.instructions = headroom.instructions.min(SLICE);
+        }
+        let interpreter = self
+            .interpreter
+            .get_or_insert_with(|| Interpreter::new(self.memory));
+        let run = interpreter.run(
+            &context,
+            &mut registers,
+            headroom,
+            &mut self.branches,
+            kick::is_sample_wanted,
+        );
+        self.was_sampled = kick::is_sample_wanted();
+        self.is_cpus_turn = true;
+        // A repeated string instruction can get part of the way.
+        if registers == cpu.registers() && run.retired.instructions == 0 {
+            return Ok(false);
+        }
+        cpu.set_registers(&registers);
+        self.store(vcpu, cpu)?;
+        self.window.is_in_shadow = run.is_in_shadow();
+        self.retire(ring, run.retired, pmu);
+        self.emit(vcpu, cpu, ring, ring, pmu)?;
+        Ok(true)
+    }
+
+    /// Returns whether `instruction`, at RIP, was one of those that are done here.
+    fn emulate(
+        &mut self,
+        vcpu: &dyn Vcpu,
+        cpu: &mut Cpu,
+        instruction: Instruction,
+        pmu: &mut Pmu<'_, 'a>,
+    ) -> Result<bool> {
+        let (from, ring) = (cpu.pc().0, cpu.ring());
+        match system::emulate(vcpu, cpu, instruction)? {
+            Emulated::Not => return Ok(false),
+            Emulated::Done => {}
+            // Its handler may have left work for an interrupt, such as to wake a trace's reader.
+            Emulated::EndedAnNmi => (self.is_cpus_turn, self.window.is_urgent) = (true, true),
+        }
+        self.store(vcpu, cpu)?;
+        self.window.is_in_shadow = false;
+        self.window.since_event += 1;
+        if let Some(pmu) = pmu {
+            pmu.retire(ring);
+        }
+        self.branches.push(Branch {
+            from,
+            to: cpu.pc().0,
+        });
+        self.emit(vcpu, cpu, ring, cpu.ring(), pmu).map(|()| true)
+    }
+
+    fn begin_step(
+        &mut self,
+        vcpu: &dyn Vcpu,
+        cpu: &Cpu,
+        is_in_hook: bool,
+        pmu: Pmu<'_, 'a>,
+    ) -> Result<Step> {
+        let step = Step::new(cpu);
+        let Window {
+            since_event,
+            is_in_shadow,
+            is_urgent,
+        } = self.window;
+        let is_handled_natively =
+            self.gates.catches_returns && !self.wanted.all().contains(Rings::KERNEL);
+        let is_due = !self.is_clean || is_urgent || is_handled_natively || since_event >= QUIET;
+        if step.is_ours {
+            self.debug
+                .step(vcpu, is_due && !is_in_shadow && !is_in_hook)?;
+        }
+        if let Some(pmu) = pmu {
+            pmu.take_credited();
+        }
+        Ok(step)
+    }
+
+    /// Writes the registers back. KVM hides the trap flag while it single-steps, so stepping ends
+    /// first if the guest has set that flag.
+    pub(crate) fn store(&mut self, vcpu: &dyn Vcpu, cpu: &mut Cpu) -> Result<()> {
+        if cpu.regs.rflags & RFLAGS_TRAP != 0 {
+            self.debug.release(vcpu)?;
+        }
+        cpu.write_back(vcpu)?;
+        cpu.segments_changed = false;
+        Ok(())
+    }
+
+    fn retire(&mut self, ring: Rings, retired: Retired, pmu: &mut Pmu<'_, 'a>) {
+        self.window.since_event += retired.instructions;
+        if let Some(pmu) = pmu {
+            pmu.engine.credit(ring, retired);
+        }
+    }
+
+    /// Passes on the branches so far, which all lead from one ring to another or the same.
+    fn emit(
+        &mut self,
+        vcpu: &dyn Vcpu,
+        cpu: &Cpu,
+        from: Rings,
+        to: Rings,
+        pmu: &mut Pmu<'_, 'a>,
+    ) -> Result<()> {
+        if self.branches.is_empty() {
+            return Ok(());
+        }
+        if let Some(pmu) = pmu {
+            pmu.engine.record(&self.branches, from, to, cpu);
+        }
+        let outcome = self
+            .sinks
+            .push(vcpu, cpu, &self.branches, from | to, self.wanted.traced());
+        self.branches.clear();
+        outcome
+    }
+}

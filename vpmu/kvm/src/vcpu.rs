@@ -1,0 +1,148 @@
+//! The vCPU ioctls that the vPMU uses, behind a trait so that tests can do without KVM.
+
+use kvm_bindings::{
+    KVM_MP_STATE_RUNNABLE, kvm_debugregs, kvm_guest_debug, kvm_lapic_state, kvm_msi, kvm_regs,
+    kvm_sregs, kvm_vcpu_events,
+};
+use kvm_ioctls::{VcpuFd, VmFd};
+
+use crate::error::{Context, Result};
+use crate::msr;
+
+/// Why `KVM_RUN` returned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cause {
+    PmuRegister,
+    Port(u16),
+    /// With DR6.
+    Debug(u64),
+    Kick,
+    Other,
+}
+
+pub(crate) trait Vcpu {
+    fn regs(&self) -> Result<kvm_regs>;
+    fn set_regs(&self, regs: &kvm_regs) -> Result<()>;
+    fn sregs(&self) -> Result<kvm_sregs>;
+    fn set_sregs(&self, sregs: &kvm_sregs) -> Result<()>;
+    fn msr(&self, index: u32) -> Result<u64>;
+    fn set_msr(&self, index: u32, value: u64) -> Result<()>;
+    fn events(&self) -> Result<kvm_vcpu_events>;
+    /// Leaves alone the NMIs that other vCPUs may be sending.
+    fn set_events(&self, events: kvm_vcpu_events) -> Result<()>;
+    /// False while it is halted, or has not been started.
+    fn is_runnable(&self) -> Result<bool>;
+    fn debug_regs(&self) -> Result<kvm_debugregs>;
+    fn set_debug_regs(&self, registers: &kvm_debugregs) -> Result<()>;
+    /// Takes `KVM_GUESTDBG_*` flags.
+    fn set_guest_debug(&self, control: u32) -> Result<()>;
+    fn lapic(&self) -> Result<kvm_lapic_state>;
+    fn nmi(&self) -> Result<()>;
+    fn tsc_khz(&self) -> Result<u32>;
+    /// Has the next `KVM_RUN` finish the instruction that exited, and return.
+    fn exit_immediately(&mut self);
+    /// Makes that `KVM_RUN` now.
+    fn finish_io(&mut self);
+
+    /// Delivers an exception that has no error code, on the next entry.
+    fn raise_exception(&self, vector: u8) -> Result<()> {
+        let mut events = self.events()?;
+        events.exception.injected = 1;
+        events.exception.nr = vector;
+        events.exception.has_error_code = 0;
+        self.set_events(events)
+    }
+}
+
+impl Vcpu for VcpuFd {
+    fn regs(&self) -> Result<kvm_regs> {
+        self.get_regs().context("read a vCPU's registers")
+    }
+
+    fn set_regs(&self, regs: &kvm_regs) -> Result<()> {
+        VcpuFd::set_regs(self, regs).context("set a vCPU's registers")
+    }
+
+    fn sregs(&self) -> Result<kvm_sregs> {
+        self.get_sregs().context("read a vCPU's segments")
+    }
+
+    fn set_sregs(&self, sregs: &kvm_sregs) -> Result<()> {
+        VcpuFd::set_sregs(self, sregs).context("set a vCPU's segments")
+    }
+
+    fn msr(&self, index: u32) -> Result<u64> {
+        msr::get(self, index)
+    }
+
+    fn set_msr(&self, index: u32, value: u64) -> Result<()> {
+        msr::set(self, index, value).map(drop)
+    }
+
+    fn events(&self) -> Result<kvm_vcpu_events> {
+        self.get_vcpu_events()
+            .context("read a vCPU's pending events")
+    }
+
+    fn set_events(&self, events: kvm_vcpu_events) -> Result<()> {
+        let events = kvm_vcpu_events { flags: 0, ..events };
+        self.set_vcpu_events(&events)
+            .context("set a vCPU's pending events")
+    }
+
+    fn is_runnable(&self) -> Result<bool> {
+        let state = self.get_mp_state().context("read a vCPU's run state")?;
+        Ok(state.mp_state == KVM_MP_STATE_RUNNABLE)
+    }
+
+    fn debug_regs(&self) -> Result<kvm_debugregs> {
+        self.get_debug_regs()
+            .context("read a vCPU's debug registers")
+    }
+
+    fn set_debug_regs(&self, registers: &kvm_debugregs) -> Result<()> {
+        VcpuFd::set_debug_regs(self, registers).context("set a vCPU's debug registers")
+    }
+
+    fn set_guest_debug(&self, control: u32) -> Result<()> {
+        let debug = kvm_guest_debug {
+            control,
+            ..Default::default()
+        };
+        VcpuFd::set_guest_debug(self, &debug).context("single-step a vCPU")
+    }
+
+    fn lapic(&self) -> Result<kvm_lapic_state> {
+        self.get_lapic().context("read the local APIC")
+    }
+
+    fn nmi(&self) -> Result<()> {
+        VcpuFd::nmi(self).context("send an NMI")
+    }
+
+    fn tsc_khz(&self) -> Result<u32> {
+        self.get_tsc_khz().context("read the TSC's frequency")
+    }
+
+    fn exit_immediately(&mut self) {
+        self.set_kvm_immediate_exit(1);
+    }
+
+    fn finish_io(&mut self) {
+        // The flag stays set, since a kick may have set it too.
+        self.exit_immediately();
+        let _interrupted = self.run();
+    }
+}
+
+/// The one VM ioctl that a vCPU's thread makes.
+pub(crate) trait Vm {
+    /// Returns false if the guest has set its APIC up not to take it.
+    fn send_msi(&self, message: kvm_msi) -> bool;
+}
+
+impl Vm for VmFd {
+    fn send_msi(&self, message: kvm_msi) -> bool {
+        matches!(self.signal_msi(message), Ok(1..))
+    }
+}
