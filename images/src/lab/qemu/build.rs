@@ -27,9 +27,20 @@ const MODEL: [(&str, &str); 2] = [
     ("tallyvm-pmu.h", include_str!("../../../qemu/tallyvm-pmu.h")),
 ];
 
-const CONFIGURE: [&str; 10] = [
+/// Only the devices that a lab has, which saves much of the build.
+const DEVICES_FILE: &str = "configs/devices/x86_64-softmmu/lab.mak";
+const DEVICES: &str = "CONFIG_Q35=y
+CONFIG_HPET=y
+CONFIG_VIRTIO_PCI=y
+CONFIG_VIRTIO_SERIAL=y
+CONFIG_VHOST_USER_FS=y
+";
+
+const CONFIGURE: &[&str] = &[
     "--target-list=x86_64-softmmu",
     "--without-default-features",
+    "--without-default-devices",
+    "--with-devices-x86_64=lab",
     "--enable-tcg",
     // For the peer in benchmarks, which must know PerfMonV2 too.
     "--enable-kvm",
@@ -39,6 +50,11 @@ const CONFIGURE: [&str; 10] = [
     "--with-git-submodules=ignore",
     "--disable-werror",
     "--disable-debug-info",
+    // These slow every helper that translated code calls.
+    "--disable-qom-cast-debug",
+    "--disable-stack-protector",
+    "--disable-pie",
+    "--extra-ldflags=-no-pie",
 ];
 
 /// How to tell that a package is installed.
@@ -110,7 +126,8 @@ fn overridden() -> Option<PathBuf> {
 }
 
 fn key() -> String {
-    cache::key(&[HOOKS, MODEL[0].1, MODEL[1].1, &CONFIGURE.join(" ")].map(str::as_bytes))
+    let options = CONFIGURE.join(" ");
+    cache::key(&[HOOKS, MODEL[0].1, MODEL[1].1, DEVICES, &options].map(str::as_bytes))
 }
 
 fn build(entry: &Path) -> Result<(), Error> {
@@ -124,6 +141,7 @@ fn build(entry: &Path) -> Result<(), Error> {
     for (name, text) in MODEL {
         fs::write(source.join(MODEL_FOLDER).join(name), text).map_err(&full)?;
     }
+    fs::write(source.join(DEVICES_FILE), DEVICES).map_err(&full)?;
     fs::write(source.join("hooks.patch"), HOOKS).map_err(&full)?;
     let mut patch = Command::new("patch");
     tool::run(
