@@ -6,6 +6,9 @@
  * wants the count; so the first one also stops the counters that are likely to follow, and the
  * end of the batch restarts any that did not.
  *
+ * At an overflow the VMM either pauses the counters, or reloads the period that we have left in the
+ * page. After a reload the handler needs no doorbell, unless perf has changed its mind.
+ *
  * Each doorbell names its page, so there is nothing to set up when a CPU comes online. Its first
  * batch stops and resumes whatever an earlier kernel has left behind, as one that crashed does.
  */
@@ -45,6 +48,7 @@
  * @length: bytes of commands in the page
  * @depth: nesting of batches
  * @resume: VPMU_PV_RESUME while the VMM has the counters paused for its interrupt
+ * @missed_reload: whether the VMM has reloaded a period during a batch
  * @is_shut_down: whether another kernel may get @page, so that nothing may start
  */
 struct vpmu_cpu {
@@ -60,6 +64,7 @@ struct vpmu_cpu {
 	unsigned int length;
 	unsigned int depth;
 	unsigned int resume;
+	bool missed_reload;
 	bool is_shut_down;
 };
 
@@ -70,6 +75,7 @@ static_assert(sizeof(struct vpmu_pv_stop) + VPMU_PV_COUNTERS * sizeof(struct vpm
 
 static DEFINE_PER_CPU(struct vpmu_cpu, vpmu_cpu);
 static u32 doorbell_msr __read_mostly;
+static bool can_reload __read_mostly;
 unsigned int vpmu_nr_counters __read_mostly;
 bool vpmu_can_trace __read_mostly;
 
@@ -115,6 +121,12 @@ static void add_start(struct vpmu_cpu *cpu, unsigned int slot)
 	/* An overflow that its last stop came before is due at once. */
 	if (counter->left)
 		start->period = max_t(s64, local64_read(counter->left), 1);
+	/* That one comes during this batch, where only a pause keeps it for later. */
+	if (can_reload && counter->period && start->period > 1) {
+		start->head.kind = VPMU_PV_START_RELOADING;
+		cpu->page->reloads[slot] = *counter->period;
+	}
+	cpu->page->dues[slot] = start->period;
 	for_each_set_bit(peer, &cpu->wanted, VPMU_PV_COUNTERS) {
 		if (counter->group && cpu->counters[peer]->group == counter->group)
 			start->peers |= BIT(peer);
@@ -181,6 +193,15 @@ static void commit(struct vpmu_cpu *cpu, unsigned int flags)
 		ring(cpu, flags);
 }
 
+/* The next commit() restarts those that are still wanted. */
+static void stop_now(struct vpmu_cpu *cpu, unsigned long slots)
+{
+	add_stop(cpu, slots);
+	ring(cpu, 0);
+	collect(cpu);
+	cpu->running &= ~slots;
+}
+
 void vpmu_batch_begin(void)
 {
 	__this_cpu_inc(vpmu_cpu.depth);
@@ -200,6 +221,13 @@ void vpmu_batch_end(void)
 	if (!cpu->depth && cpu->resume) {
 		cpu->resume = 0;
 		ring(cpu, VPMU_PV_RESUME);
+	}
+	/* A restart makes it repeat one for which it reloaded. */
+	if (unlikely(cpu->missed_reload) && !cpu->depth) {
+		vpmu_batch_begin();
+		cpu->missed_reload = false;
+		stop_now(cpu, cpu->running & ~TRACE);
+		vpmu_batch_end();
 	}
 }
 
@@ -244,10 +272,7 @@ static void stop(struct vpmu_cpu *cpu, unsigned long unwanted, bool follows_task
 	}
 	if (follows_task && cpu->trace && !cpu->trace->follows_task)
 		stopping &= ~TRACE;
-	add_stop(cpu, stopping);
-	ring(cpu, 0);
-	collect(cpu);
-	cpu->running &= ~stopping;
+	stop_now(cpu, stopping);
 }
 
 void vpmu_counter_stop(struct vpmu_counter *counter)
@@ -308,30 +333,67 @@ int vpmu_probe(const struct vpmu_pv_event *event)
 	return status == VPMU_PV_INVALID ? -EINVAL : -EOPNOTSUPP;
 }
 
-static int handle_nmi(unsigned int type, struct pt_regs *regs)
+static void handle_overflows(struct vpmu_cpu *cpu, struct pt_regs *regs)
 {
-	struct vpmu_cpu *cpu = this_cpu_ptr(&vpmu_cpu);
 	unsigned int slot;
 
-	if (!xchg(&cpu->page->interrupted, 0))
-		return NMI_DONE;
-	if (cpu->depth) {
-		cpu->resume = VPMU_PV_RESUME;
-		return NMI_HANDLED;
-	}
-
-	/* The readings are fresh and the counters paused, which is as good as stopped. */
-	cpu->depth++;
-	collect(cpu);
-	cpu->stale = cpu->running;
-	cpu->running = 0;
 	for_each_set_bit(slot, &cpu->wanted, VPMU_PV_COUNTERS) {
 		struct vpmu_counter *counter = cpu->counters[slot];
 
 		if (counter->left && local64_read(counter->left) <= 0)
 			counter->overflow(counter, regs);
 	}
-	commit(cpu, VPMU_PV_RESUME);
+}
+
+/* Leaves the next periods in the page, and stops the counters whose next overflow the VMM has wrong. */
+static void follow_reload(struct vpmu_cpu *cpu)
+{
+	unsigned long astray = 0;
+	unsigned int slot;
+
+	for_each_set_bit(slot, &cpu->running, VPMU_PV_COUNTERS) {
+		const struct vpmu_counter *counter = cpu->counters[slot];
+
+		if (!counter->left || !counter->period)
+			continue;
+		WRITE_ONCE(cpu->page->reloads[slot], *counter->period);
+		if (READ_ONCE(cpu->page->dues[slot]) - cpu->seen[slot].count !=
+		    local64_read(counter->left))
+			astray |= BIT(slot);
+	}
+	if (unlikely(astray))
+		stop_now(cpu, astray);
+}
+
+static int handle_nmi(unsigned int type, struct pt_regs *regs)
+{
+	struct vpmu_cpu *cpu = this_cpu_ptr(&vpmu_cpu);
+	u64 cause = xchg(&cpu->page->interrupted, 0);
+
+	if (!cause)
+		return NMI_DONE;
+	if (cpu->depth) {
+		if (cause == VPMU_PV_RELOADED)
+			cpu->missed_reload = true;
+		else
+			cpu->resume = VPMU_PV_RESUME;
+		return NMI_HANDLED;
+	}
+
+	/* The readings are fresh. */
+	cpu->depth++;
+	collect(cpu);
+	if (cause == VPMU_PV_RELOADED) {
+		handle_overflows(cpu, regs);
+		follow_reload(cpu);
+		commit(cpu, 0);
+	} else {
+		/* Paused is as good as stopped. */
+		cpu->stale = cpu->running;
+		cpu->running = 0;
+		handle_overflows(cpu, regs);
+		commit(cpu, VPMU_PV_RESUME);
+	}
 	cpu->depth--;
 	return NMI_HANDLED;
 }
@@ -383,6 +445,7 @@ int __init vpmu_cpus_init(void)
 		return -ENODEV;
 	doorbell_msr = cpuid_eax(base + 1);
 	vpmu_can_trace = cpuid_ecx(base + 1) & VPMU_PV_CAN_TRACE;
+	can_reload = cpuid_ecx(base + 1) & VPMU_PV_CAN_RELOAD;
 	vpmu_nr_counters = min_t(u32, cpuid_ebx(base + 1), VPMU_PV_COUNTERS);
 
 	for_each_possible_cpu(cpu) {

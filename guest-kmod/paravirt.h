@@ -9,6 +9,7 @@
 #define VPMU_PV_COUNTERS	16
 /* In ECX of the second leaf. */
 #define VPMU_PV_CAN_TRACE	1
+#define VPMU_PV_CAN_RELOAD	2
 
 /* The doorbell's value is the page's address, the length of its commands, and this. */
 #define VPMU_PV_RESUME		1
@@ -18,6 +19,11 @@
 #define VPMU_PV_START		2
 #define VPMU_PV_STOP		3
 #define VPMU_PV_TRACE		4
+#define VPMU_PV_START_RELOADING	5
+
+/* In the page, before an NMI: what the VMM has done with the counters. */
+#define VPMU_PV_PAUSED		1
+#define VPMU_PV_RELOADED	2
 
 /* Their statuses. */
 #define VPMU_PV_DONE		0
@@ -89,7 +95,9 @@ struct vpmu_pv_page {
 	__u64 interrupted;
 	struct vpmu_pv_reading readings[VPMU_PV_COUNTERS];
 	struct vpmu_pv_trace_reading trace;
-	__u8 reserved[616];
+	__u64 reloads[VPMU_PV_COUNTERS];
+	__u64 dues[VPMU_PV_COUNTERS];
+	__u8 reserved[360];
 	__u8 commands[3072];
 };
 

@@ -283,6 +283,7 @@ static int vpmu_event_init(struct perf_event *event)
 		.event = wanted,
 		.count = &event->count,
 		.left = is_sampling_event(event) ? &event->hw.period_left : NULL,
+		.period = &event->hw.sample_period,
 		.overflow = take_sample,
 		.follows_task = event->attach_state & PERF_ATTACH_TASK,
 	};

@@ -18,6 +18,7 @@ struct vpmu_trace;
  * @event: what to count
  * @count: the total, to which its progress is added
  * @left: events until it overflows, or NULL if it only counts
+ * @period: what @overflow will add to @left, or NULL if the counters must be paused for it
  * @counted_ns: time for which the host counted it
  * @missed_ns: time for which the host could not
  * @overflow: called in NMI context once @left is used up, which it must top up
@@ -29,6 +30,7 @@ struct vpmu_counter {
 	struct vpmu_pv_event event;
 	local64_t *count;
 	local64_t *left;
+	const u64 *period;
 	u64 counted_ns;
 	u64 missed_ns;
 	void (*overflow)(struct vpmu_counter *counter, struct pt_regs *regs);

@@ -8,6 +8,8 @@
  * that knows where an event is.
  */
 
+#include <linux/irq_work.h>
+#include <linux/kvm_host.h>
 #include <linux/sched/signal.h>
 
 #include "vpmu_host.h"
@@ -149,10 +151,31 @@ static bool update(struct vh_session *session, unsigned int index)
 	return true;
 }
 
-/* KVM takes this for a signal and returns EINTR, but no handler has to run. */
-static void bring_out(struct vh_session *session)
+static void do_nothing(struct irq_work *work)
 {
+}
+
+/* Its interrupt makes the guest exit. */
+static DEFINE_PER_CPU(struct irq_work, kick) = IRQ_WORK_INIT_HARD(do_nothing);
+
+/* KVM takes this for a signal and returns EINTR, but no handler has to run. */
+void vh_bring_out(struct vh_session *session)
+{
+	struct kvm_vcpu *vcpu = READ_ONCE(session->vcpu);
+
 	set_tsk_thread_flag(session->thread, TIF_NOTIFY_SIGNAL);
+	/* KVM may have had its last look for signals before it enters the guest. */
+	if (vcpu && READ_ONCE(vcpu->mode) == IN_GUEST_MODE &&
+	    !READ_ONCE(vcpu->arch.handling_intr_from_guest))
+		irq_work_queue(this_cpu_ptr(&kick));
+}
+
+void vh_counters_exit(void)
+{
+	int cpu;
+
+	for_each_possible_cpu(cpu)
+		irq_work_sync(per_cpu_ptr(&kick, cpu));
 }
 
 void vh_counters_restore(struct vh_session *session)
@@ -178,6 +201,27 @@ void vh_counters_read(struct vh_session *session)
 		update(session, index);
 }
 
+void vh_counters_read_fired(struct vh_session *session)
+{
+	unsigned long fired = xchg(&session->fired, 0) & session->loaded;
+	unsigned int index;
+
+	/* The plan reads those that it has active. */
+	for (fired &= ~(unsigned long)READ_ONCE(session->run.plan->active); fired; fired &= fired - 1) {
+		index = __ffs(fired);
+		update(session, index);
+	}
+}
+
+/* Returns false if the counter is stopped, or has missed events. */
+bool vh_counter_read(struct vh_session *session, unsigned int index, u64 *count)
+{
+	if (likely(session->loaded & BIT(index)))
+		update(session, index);
+	*count = session->counters[index].count;
+	return session->running & BIT(index) && !READ_ONCE(session->page->counters[index].missed);
+}
+
 void vh_counters_save(struct vh_session *session)
 {
 	unsigned int index;
@@ -185,7 +229,7 @@ void vh_counters_save(struct vh_session *session)
 	for_each_set_bit(index, &session->loaded, VPMU_HOST_MAX_COUNTERS) {
 		/* Its NMI may be on its way, and will find the slot unused. */
 		if (update(session, index))
-			bring_out(session);
+			vh_bring_out(session);
 		unload(session, index);
 	}
 }
@@ -198,6 +242,9 @@ void vh_counters_prepare_entry(struct vh_session *session)
 		return;
 	WRITE_ONCE(session->is_stale, false);
 	WRITE_ONCE(session->page->rearm, 0);
+	/* KVM has not called the function that was to serve the overflow. */
+	if (unlikely(READ_ONCE(session->wants_poll)))
+		vh_bring_out(session);
 
 	for_each_set_bit(index, &session->running, VPMU_HOST_MAX_COUNTERS) {
 		u64 alarm = READ_ONCE(session->page->counters[index].alarm);
@@ -240,8 +287,8 @@ void vh_overflow(struct perf_event *event, struct perf_sample_data *data, struct
 	u64 fires_at = xchg(&slot->fires_at, 0);
 
 	/*
-	 * An alarm fires once, and setting the next takes a trip to user space, so there can be no
-	 * storm for perf to throttle. If it stops the event even so, arm() restarts it.
+	 * An alarm fires once, and the next is set only at a VM entry, so there can be no storm for
+	 * perf to throttle. If it stops the event even so, arm() restarts it.
 	 */
 	event->hw.interrupts = 0;
 	if (!counter)
@@ -249,6 +296,8 @@ void vh_overflow(struct perf_event *event, struct perf_sample_data *data, struct
 	WRITE_ONCE(counter->session->is_stale, true);
 	if (fires_at) {
 		WRITE_ONCE(counter->nmi_ns, vh_now());
-		bring_out(counter->session);
+		set_bit(counter - counter->session->counters, &counter->session->fired);
+		if (!vh_serve_request_poll(counter->session))
+			vh_bring_out(counter->session);
 	}
 }

@@ -130,23 +130,34 @@ unlock:
 }
 
 /* A guest that multiplexes asks for the same few events at every tick, so they are remembered. */
+const struct vh_encoding *vh_event_find(const struct vh_session *session,
+					const struct vpmu_host_event *event)
+{
+	unsigned int i;
+
+	for (i = 0; i < min_t(unsigned int, session->next_known, VH_KNOWN_EVENTS); i++)
+		if (!memcmp(&session->known[i].event, event, sizeof(*event)))
+			return &session->known[i].encoding;
+	return NULL;
+}
+
 int vh_event_encode(struct vh_session *session, const struct vpmu_host_event *event,
 		    struct vh_encoding *encoding)
 {
+	const struct vh_encoding *known;
 	unsigned int i;
 	int err;
 
 	err = check(event);
 	if (err)
 		return err;
-	for (i = 0; i < VH_KNOWN_EVENTS; i++) {
-		if (!memcmp(&session->known[i].event, event, sizeof(*event))) {
-			*encoding = session->known[i].encoding;
-			return 0;
-		}
+	known = vh_event_find(session, event);
+	if (known) {
+		*encoding = *known;
+		return 0;
 	}
 	err = ask_driver(event, encoding);
-	if (err)
+	if (err || session->thread != current)
 		return err;
 	i = session->next_known++ % VH_KNOWN_EVENTS;
 	session->known[i].event = *event;

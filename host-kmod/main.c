@@ -29,7 +29,9 @@ module_init(vh_init);
 static void __exit vh_exit(void)
 {
 	misc_deregister(&vh_device);
+	vh_redirect_exit();
 	vh_pool_exit();
+	vh_counters_exit();
 }
 module_exit(vh_exit);
 

@@ -27,32 +27,34 @@ union argument {
 	struct vpmu_host_probe probe;
 	struct vpmu_host_program program;
 	struct vpmu_host_exit_name exit_name;
+	struct vpmu_host_serve serve;
 };
 
-static void free_pages_of(struct vh_session *session)
+void vh_pages_free(struct vh_session *session, void *pages, size_t size)
 {
-	vfree(session->page);
-	session->page = NULL;
-	atomic_long_sub(session->pages, &session->payer->user->locked_vm);
-	put_cred(session->payer);
+	vfree(pages);
+	atomic_long_sub(PFN_UP(size), &session->payer->user->locked_vm);
 }
 
 /* The user pays, not the process, which could hand the file on and exit. */
-static int allocate_pages(struct vh_session *session, u32 records)
+void *vh_pages_allocate(struct vh_session *session, size_t size)
 {
-	size_t size = PAGE_ALIGN(VPMU_HOST_RING_OFFSET + records * sizeof(struct vpmu_host_record));
 	unsigned long locked;
+	void *pages = NULL;
 
-	session->records = records;
-	session->pages = size >> PAGE_SHIFT;
-	session->payer = get_current_cred();
-	locked = atomic_long_add_return(session->pages, &session->payer->user->locked_vm);
+	if (!session->payer)
+		session->payer = get_current_cred();
+	locked = atomic_long_add_return(PFN_UP(size), &session->payer->user->locked_vm);
 	if (locked <= rlimit(RLIMIT_MEMLOCK) >> PAGE_SHIFT || capable(CAP_IPC_LOCK))
-		session->page = vmalloc_user(size);
-	if (session->page)
-		return 0;
-	free_pages_of(session);
-	return -ENOMEM;
+		pages = vmalloc_user(size);
+	if (!pages)
+		vh_pages_free(session, NULL, size);
+	return pages;
+}
+
+static size_t page_and_ring_size(const struct vh_session *session)
+{
+	return PAGE_ALIGN(VPMU_HOST_RING_OFFSET + session->records * sizeof(struct vpmu_host_record));
 }
 
 static int attach(struct vh_session *session, union argument *argument)
@@ -64,19 +66,35 @@ static int attach(struct vh_session *session, union argument *argument)
 		return -EINVAL;
 	if (session->thread)
 		return -EBUSY;
-	err = allocate_pages(session, records);
-	if (err)
-		return err;
+	session->records = records;
+	session->page = vh_pages_allocate(session, page_and_ring_size(session));
+	if (!session->page)
+		return -ENOMEM;
 	err = records ? vh_exit_trace_start(session) : 0;
 	if (!err)
 		err = vh_watch(session);
 	if (err) {
 		vh_exit_trace_stop(session);
-		free_pages_of(session);
+		vh_pages_free(session, session->page, page_and_ring_size(session));
 		return err;
 	}
-	argument->attach.map_size = session->pages << PAGE_SHIFT;
+	argument->attach.map_size = page_and_ring_size(session);
 	return 0;
+}
+
+static int serve(struct vh_session *session, union argument *argument)
+{
+	int err = 0;
+
+	if (session->thread != current)
+		return -EPERM;
+	if (argument->serve.version != VPMU_PLAN_VERSION)
+		return -EPROTO;
+	if (!session->run.plan)
+		err = this_cpu_read(vh_serving) ? -EEXIST : vh_serve_start(session);
+	argument->serve.map_size = PAGE_ALIGN(sizeof(*session->run.plan));
+	argument->serve.now_ns = vh_now();
+	return err;
 }
 
 static int reserve(struct vh_session *session, union argument *argument)
@@ -142,6 +160,7 @@ static const struct call {
 	CALL(PROBE, probe, false),
 	CALL(PROGRAM, program, false),
 	CALL(EXIT_NAME, exit_name, true),
+	CALL(SERVE, serve, true),
 };
 
 static long session_ioctl(struct file *file, unsigned int command, unsigned long address)
@@ -192,18 +211,28 @@ static void confine(struct vm_area_struct *vma)
 static int session_mmap(struct file *file, struct vm_area_struct *vma)
 {
 	struct vh_session *session = file->private_data;
+	void *pages = NULL;
+	size_t size = 0;
 
 	if (session->mm != current->mm)
 		return -EPERM;
 	/* Pairs with vh_watch(). */
 	if (!smp_load_acquire(&session->thread))
 		return -ENXIO;
-	if (vma->vm_pgoff || vma_pages(vma) != session->pages)
+	if (!vma->vm_pgoff) {
+		pages = session->page;
+		size = page_and_ring_size(session);
+	} else if (vma->vm_pgoff == VPMU_HOST_PLAN_OFFSET >> PAGE_SHIFT) {
+		/* Pairs with vh_serve_start(). */
+		pages = smp_load_acquire(&session->run.plan);
+		size = sizeof(*session->run.plan);
+	}
+	if (!pages || vma_pages(vma) != PFN_UP(size))
 		return -EINVAL;
 	if (!(vma->vm_flags & VM_SHARED) || vma->vm_flags & VM_EXEC)
 		return -EINVAL;
 	confine(vma);
-	return remap_vmalloc_range(vma, session->page, 0);
+	return remap_vmalloc_range(vma, pages, 0);
 }
 
 static int session_open(struct inode *inode, struct file *file)
@@ -230,10 +259,13 @@ static int session_release(struct inode *inode, struct file *file)
 	if (session->thread) {
 		vh_exit_trace_stop(session);
 		vh_unwatch(session);
+		vh_serve_stop(session);
 		vh_pool_release(session);
 		put_task_struct(session->thread);
-		free_pages_of(session);
+		vh_pages_free(session, session->page, page_and_ring_size(session));
 	}
+	if (session->payer)
+		put_cred(session->payer);
 	mmdrop(session->mm);
 	kfree(session);
 	return 0;

@@ -71,6 +71,8 @@ static void arrive(struct vh_session *session)
 
 	hlist_add_head(&session->on_cpu, this_cpu_ptr(&on_cpu));
 	WRITE_ONCE(session->cpu, smp_processor_id());
+	if (session->run.plan)
+		__this_cpu_write(vh_serving, session);
 	session->state_since = now;
 	WRITE_ONCE(session->page->arrivals, session->page->arrivals + 1);
 	if (session->records) {
@@ -91,6 +93,8 @@ static void depart(struct vh_session *session, bool is_runnable)
 	change_state(session, VPMU_HOST_HYPERVISOR, now);
 	vh_record(session, VPMU_HOST_DEPARTS, now, is_runnable);
 	hlist_del(&session->on_cpu);
+	if (session->run.plan)
+		__this_cpu_write(vh_serving, NULL);
 	/* vh_unwatch() may free the session as soon as it sees this. */
 	smp_store_release(&session->cpu, -1);
 }
@@ -122,6 +126,7 @@ void vh_on_entry(void *unused, struct kvm_vcpu *vcpu)
 	for_each_session_here(session) {
 		u64 now;
 
+		WRITE_ONCE(session->vcpu, vcpu);
 		silence_kvms_pmu(vcpu);
 		vh_counters_prepare_entry(session);
 		now = vh_now();
@@ -150,8 +155,12 @@ void vh_on_return(void *unused)
 	unsigned long flags;
 
 	local_irq_save(flags);
-	for_each_session_here(session)
+	for_each_session_here(session) {
+		if (session->run.plan && session->vcpu)
+			vh_serve_return(session, session->vcpu);
+		WRITE_ONCE(session->vcpu, NULL);
 		vh_counters_read(session);
+	}
 	local_irq_restore(flags);
 }
 

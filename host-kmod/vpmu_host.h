@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
  * Locking: a session's thread is on one CPU at most, and whatever the hooks use is touched only on
- * that CPU, with interrupts off. The overflow NMI only leaves word. The page is the process's to
- * scribble on, so nothing read from it is trusted.
+ * that CPU, with interrupts off. The overflow NMI only sets flags. The process can write to the page
+ * and to the plan, so nothing read from them is trusted.
  */
 #ifndef VPMU_HOST_H
 #define VPMU_HOST_H
@@ -13,6 +13,8 @@
 #include <linux/perf_event.h>
 #include <linux/timekeeping.h>
 #include <uapi/linux/vpmu_host.h>
+
+#include "plan.h"
 
 /* The period of a counter that is not to overflow. */
 #define VH_NEVER	(1ULL << 46)
@@ -62,7 +64,6 @@ struct vh_session {
 
 	struct vpmu_host_page *page;
 	const struct cred *payer;
-	unsigned long pages;
 	u32 records;
 	u64 head;
 	bool has_lost;
@@ -74,6 +75,8 @@ struct vh_session {
 	unsigned long running, loaded;
 	/* The slots must be looked at before the next entry. */
 	bool is_stale;
+	/* The counters whose NMI has come since they were read. */
+	unsigned long fired;
 	struct vh_counter counters[VPMU_HOST_MAX_COUNTERS];
 
 	struct {
@@ -81,6 +84,11 @@ struct vh_session {
 		struct vh_encoding encoding;
 	} known[VH_KNOWN_EVENTS];
 	unsigned int next_known;
+
+	/* From the first entry of a KVM_RUN until it returns. */
+	struct kvm_vcpu *vcpu;
+	struct vp_run run;
+	bool wants_poll;
 };
 
 static inline u64 vh_now(void)
@@ -91,15 +99,21 @@ static inline u64 vh_now(void)
 /* counters.c: all with interrupts off, on the thread's CPU. */
 void vh_counters_restore(struct vh_session *session);
 void vh_counters_read(struct vh_session *session);
+void vh_counters_read_fired(struct vh_session *session);
+bool vh_counter_read(struct vh_session *session, unsigned int index, u64 *count);
+void vh_bring_out(struct vh_session *session);
 void vh_counters_save(struct vh_session *session);
 void vh_counters_prepare_entry(struct vh_session *session);
 int vh_counter_program(struct vh_session *session, u32 index, const struct vh_encoding *encoding);
+void vh_counters_exit(void);
 void vh_overflow(struct perf_event *event, struct perf_sample_data *data, struct pt_regs *regs);
 
 /* events.c */
 struct perf_event *vh_event_create(struct perf_event_attr *attr, int cpu,
 				   perf_overflow_handler_t handler, void *context);
 struct perf_event *vh_event_create_placeholder(int cpu, struct vh_slot *slot);
+const struct vh_encoding *vh_event_find(const struct vh_session *session,
+					const struct vpmu_host_event *event);
 int vh_event_encode(struct vh_session *session, const struct vpmu_host_event *event,
 		    struct vh_encoding *encoding);
 
@@ -118,7 +132,31 @@ void vh_pool_exit(void);
 int vh_pool_reserve(struct vh_session *session, unsigned int wanted);
 void vh_pool_release(struct vh_session *session);
 
+/* redirect.c */
+#ifdef CONFIG_DYNAMIC_FTRACE_WITH_ARGS
+int vh_redirect_get(void);
+void vh_redirect_put(void);
+void vh_redirect_exit(void);
+#else
+static inline int vh_redirect_get(void) { return -EOPNOTSUPP; }
+static inline void vh_redirect_put(void) {}
+static inline void vh_redirect_exit(void) {}
+#endif
+
+/* serve.c */
+/* The current thread's session that has a plan. */
+DECLARE_PER_CPU(struct vh_session *, vh_serving);
+int vh_serve_start(struct vh_session *session);
+void vh_serve_stop(struct vh_session *session);
+unsigned int vh_serve_access(struct vh_session *session, struct kvm_vcpu *vcpu, u64 key,
+			     u64 *value, unsigned int rings);
+bool vh_serve_request_poll(struct vh_session *session);
+void vh_serve_overflow(struct vh_session *session, struct kvm_vcpu *vcpu);
+void vh_serve_return(struct vh_session *session, struct kvm_vcpu *vcpu);
+
 /* session.c */
+void *vh_pages_allocate(struct vh_session *session, size_t size);
+void vh_pages_free(struct vh_session *session, void *pages, size_t size);
 extern const struct file_operations vh_session_fops;
 
 /* switch.c */

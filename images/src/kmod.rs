@@ -42,7 +42,8 @@ pub const HOST: Kmod = Kmod {
     whose: "host",
     sources: sources!("host-kmod":
         "Kbuild" "counters.c" "events.c" "exits.c" "hooks.c" "include/uapi/linux/vpmu_host.h"
-        "main.c" "pool.c" "session.c" "switch.c" "vpmu_host.h"),
+        "include/uapi/linux/vpmu_plan.h" "main.c" "plan.c" "plan.h" "pool.c" "redirect.c" "serve.c"
+        "session.c" "switch.c" "vpmu_host.h"),
 };
 
 /// Why there is no module.

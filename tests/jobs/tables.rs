@@ -27,12 +27,13 @@ pub(crate) const TEST: &[Job] = &[
         "pmu_host user::reserved_counters_need_no_privilege",
         "host_module",
     ]),
-    Job::new("intel", "intel=skylake+signature=506e3", 3, &["pmu_host bare_metal:: intel::6.12::nokaslr::"]),
+    Job::new("intel", "intel=skylake", 3, &["pmu_host bare_metal:: intel::6.12::nokaslr::"]),
     Job::new("no-kvm", OUTSIDE, 3, &["no_kvm"]),
     Job::new("hybrid", "intel=arrow-lake", 2, &["any_host 6.12:: cores::"]),
     Job::new("linux-7", "7", 2, &["any_host 7:: doctor", "pmu_host amd::7::kaslr::profiled"]),
     Job::new("skid", "skid", 2, &["skidding_host", "pmu_host intel::6.1::kaslr::"]),
-    Job::new("steady", "steady+skid", 2, &["steady_host"]),
+    Job::new("steady", "steady+skid", 2, &["steady_host every_period"]),
+    Job::new("fast-path", "steady+skid=3500+kmod", 3, &["steady_host no_pmi", "pmu_host amd::6.12::nokaslr::"]),
     // Its KVM answers RDPMC itself, so tallyvm rewrites the guest's.
     Job::new("old-host", "6.1", 2, &["pmu_host amd::6.12::kaslr::"]),
     Job::new("faults", OUTSIDE, 1, &["faulty_host miscount counting_outside_guests"]),
@@ -96,7 +97,10 @@ pub(crate) const TEST_HOSTS: &[Job] = &[
 
     // With the four above, one number from each branch of Linux's `intel_pmu_init` since Skylake.
     Job::new("cascade-lake", "intel=skylake+signature=50657", 2, SHOWN_NUMBER),
-    Job::new("goldmont", "intel=skylake+signature=506c9", 2, SHOWN_NUMBER),
+    Job::new("goldmont", "intel=skylake+signature=506c9", 3, &[
+        "any_host 6.12:: 7::",
+        "pmu_host intel::6.12::nokaslr::likwid",
+    ]),
     Job::new("goldmont-plus", "intel=skylake+signature=706a8", 2, SHOWN_NUMBER),
     Job::new("tremont", "intel=skylake+signature=80665", 2, SHOWN_NUMBER),
     Job::new("ice-lake", "intel=tiger-lake+signature=606a6", 2, SHOWN_NUMBER),

@@ -198,6 +198,11 @@ impl Setting {
         Self::set(RESERVATION.into(), counters)
     }
 
+    /// Switches the module's fast path off.
+    pub fn no_fast_path() -> Self {
+        Self::set(Path::new(RESERVATION).with_file_name("fast_path"), 0)
+    }
+
     /// Leaves guests to take their chances with the host's events, module or not.
     pub fn no_reservation() -> Option<Self> {
         has_module().then(|| Self::reservation(0))
@@ -214,6 +219,25 @@ impl Drop for Setting {
     fn drop(&mut self) {
         fs::write(&self.0, &self.1).unwrap();
     }
+}
+
+/// Unloads KVM once it is unused, and loads it again with these parameters for its vendor's module.
+pub fn reload_kvm(parameters: &str) {
+    let vendor = cpu::own_model();
+    let unload = format!("rmmod kvm_{vendor}; rmmod kvm");
+    wait_for("KVM to be unused", || try_sh(&unload).0 == 0);
+    let modules = crate::stock_kernel(&sh("uname -r")).modules().unwrap();
+    let load = |name: &str| {
+        format!(
+            "insmod \"$(find '{}' -name '{name}.ko*')\"",
+            modules.display()
+        )
+    };
+    sh(&format!(
+        "{} && {} {parameters} && chmod 666 /dev/kvm",
+        load("kvm"),
+        load(&format!("kvm-{vendor}"))
+    ));
 }
 
 /// Starts `script`, and returns once it has printed an empty line. Waiting for it closes its input.

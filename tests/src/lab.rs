@@ -10,7 +10,7 @@ use crate::{host, kernel, kernels, stock_kernels};
 /// Set this to use labs even where KVM is usable.
 const FORCE: &str = "TALLYVM_TEST_LAB";
 /// Words that change the host of every lab.
-const CHANGES: &str = "TALLYVM_TEST_HOST";
+pub(crate) const CHANGES: &str = "TALLYVM_TEST_HOST";
 /// What `skid` alone means, in instructions.
 const USUAL_SKID: u32 = 200;
 

@@ -90,18 +90,45 @@ static void storm(void)
 	}
 }
 
+/*
+ * With a skid, moves the host's NMI through each part of an exit. The PMI must then come without
+ * another exit's help. The pauses keep clear of the rate cap.
+ */
+static void sweep(void)
+{
+	uint32_t late = 0;
+
+	wrmsr(APIC_LVTPC, PMI_VECTOR);
+	wrmsr(pmu.select, COUNT_INSTRUCTIONS | INTERRUPT);
+	__asm__ volatile("sti");
+	for (uint32_t ahead = 0; ahead < 2000; ahead += 5) {
+		uint32_t before = interrupts, turns = 5000 + ahead, pause = 200000;
+
+		wrmsr(pmu.counter, MINUS(10000));
+		__asm__ volatile("1: dec %0; jnz 1b; cpuid" : "+S"(turns) : : "eax", "ebx", "ecx", "edx");
+		turns = 0;
+		while (interrupts == before && ++turns < 20000)
+			;
+		late += interrupts != before + 1;
+		wrmsr(pmu.clear, 1);
+		__asm__ volatile("1: dec %0; jnz 1b" : "+r"(pause));
+	}
+	report("late", late);
+	outb(EXIT_PORT, 0);
+}
+
 /* For the benchmark: does one thing a hundred times for each dot, while four counters run. */
 static void repeat(const uint32_t *info, const char *dots)
 {
 	static const uint8_t events[] = { 0xc2, 0xc3, 0xc4, 0xc6, 0xc8, 0xcc, 0xd1, 0xd4, 0xe0, 0xe1 };
 	bool reads = command(info, "read"), rotates = command(info, "rotate");
-	bool samples = command(info, "sample");
+	bool samples = command(info, "sample"), asks_kvm = command(info, "efer");
 	uint32_t times = 0;
 
 	while (*dots++ == '.')
 		times += 100;
 	wrmsr(APIC_LVTPC, PMI_VECTOR);
-	for (int i = 0; i < 4; i++)
+	for (int i = 0; i < 4 && pmu.counters; i++)
 		wrmsr(pmu.select + i * pmu.stride, i ? COUNT_IN_KERNEL | events[i] : COUNT_INSTRUCTIONS | INTERRUPT);
 	for (uint32_t i = 0; i < times; i++) {
 		if (reads) {
@@ -114,6 +141,8 @@ static void repeat(const uint32_t *info, const char *dots)
 			while (interrupts == i)
 				;
 			wrmsr(pmu.clear, 1);
+		} else if (asks_kvm) {
+			rdmsr(0xc0000080);
 		} else {
 			__asm__ volatile("cpuid" : : : "eax", "ebx", "ecx", "edx");
 		}
@@ -146,6 +175,8 @@ void kernel_main(uint32_t magic, const uint32_t *info)
 		wrmsr(pmu.select, COUNT_INSTRUCTIONS);
 	if (command(info, "storm"))
 		storm();
+	if (command(info, "sweep"))
+		sweep();
 	if (command(info, "repeat"))
 		repeat(info, command(info, "repeat"));
 	if (command(info, "overreach"))

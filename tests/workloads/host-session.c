@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,6 +21,7 @@
 #include <linux/kvm.h>
 #include <linux/perf_event.h>
 #include <linux/vpmu_host.h>
+#include <linux/vpmu_plan.h>
 
 #define CHECK(condition) do { \
 	if (!(condition)) \
@@ -74,19 +76,27 @@ static struct session start_session(__u32 records, __u32 counters)
 	return (struct session){ fd, attach->map_size, page };
 }
 
-/* For ever: mov $TURNS, %ecx; 1: dec %ecx; jnz 1b; out %al, $0x80 */
-static int create_vcpu(void)
+static int create_vcpu_with(const void *code, size_t size)
 {
-	static const uint8_t code[] = "\x66\xb9\x40\x42\x0f\x00\x66\x49\x75\xfc\xe6\x80\xeb\xf2";
 	uint8_t *ram = mmap(NULL, PAGE, READ_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	struct kvm_userspace_memory_region top = { 0, 0, 0xffff0000, PAGE, (uintptr_t)ram };
 	int vm = ioctl(open("/dev/kvm", O_RDWR), KVM_CREATE_VM, 0);
 	int vcpu = ioctl(vm, KVM_CREATE_VCPU, 0);
+	struct kvm_enable_cap msrs = { .cap = KVM_CAP_X86_USER_SPACE_MSR, .args = { KVM_MSR_EXIT_REASON_FILTER } };
 
-	memcpy(ram, code, sizeof(code));
+	memcpy(ram, code, size);
+	CHECK(!ioctl(vm, KVM_ENABLE_CAP, &msrs));
 	CHECK(!ioctl(vm, KVM_SET_USER_MEMORY_REGION, &top));
 	CHECK(!ioctl(vcpu, KVM_SET_REGS, &(struct kvm_regs){ .rflags = 2 }));
 	return vcpu;
+}
+
+/* For ever: mov $TURNS, %ecx; 1: dec %ecx; jnz 1b; out %al, $0x80 */
+static int create_vcpu(void)
+{
+	static const uint8_t code[] = "\x66\xb9\x40\x42\x0f\x00\x66\x49\x75\xfc\xe6\x80\xeb\xf2";
+
+	return create_vcpu_with(code, sizeof(code));
 }
 
 static __u64 kvms_exits(int vcpu)
@@ -284,6 +294,70 @@ static void bounds_locked_memory(void)
 	}
 }
 
+#define PLAYED_MSR 0x1234
+#define RULE(plan, key) ((plan)->rules[VPMU_PLAN_HASH(key)])
+
+static volatile struct vpmu_plan *plan;
+static volatile int is_done;
+
+/* Keeps only what makes each access reach the plan. */
+static void scribble(void)
+{
+	size_t reach = offsetof(struct vpmu_plan, choices) >> rand() % 6;
+	__u64 key = (rand() % 2 ? VPMU_PLAN_RDMSR : VPMU_PLAN_WRMSR) | PLAYED_MSR;
+
+	((volatile uint8_t *)plan)[rand() % reach] = rand() % 3 ? rand() % 4 : rand();
+	RULE(plan, key) = (struct vpmu_plan_rule){ key, -1, rand() % 10, rand(), rand(), 0, 0 };
+	plan->programs[rand() % 4] = rand() % 2 ? VPMU_PLAN_ON | VPMU_PLAN_INTERRUPTS | rand() % 2 : 0;
+	plan->is_on = 1;
+}
+
+static void *keep_scribbling(void *unused)
+{
+	while (!is_done)
+		scribble();
+	return unused;
+}
+
+static void survives_a_hostile_plan(void)
+{
+	/* For ever: mov $PLAYED_MSR, %ecx; rdmsr; and $0x38, %ax; wrmsr; dec %bl; jnz .; out %al, $0x80 */
+	static const uint8_t code[] = "\x66\xb9\x34\x12\x00\x00\x0f\x32\x83\xe0\x38\x0f\x30"
+				      "\xfe\xcb\x75\xef\xe6\x80\xeb\xeb";
+	struct vpmu_host_serve *serve = ARGUMENT(serve, .version = VPMU_PLAN_VERSION);
+	int vcpu = create_vcpu_with(code, sizeof(code));
+	struct session s = start_session(0, 2);
+	pthread_t thread;
+
+	FAILS(ioctl(s.fd, VPMU_HOST_SERVE, ARGUMENT(serve, .version = 99)), EPROTO);
+	CHECK(!ioctl(s.fd, VPMU_HOST_SERVE, serve));
+	FAILS(ioctl(start_session(0, 0).fd, VPMU_HOST_SERVE, serve), EEXIST);
+	plan = mmap(NULL, serve->map_size, READ_WRITE, MAP_SHARED, s.fd, VPMU_HOST_PLAN_OFFSET);
+	CHECK(plan != MAP_FAILED);
+	for (int i = 0; i < 100; i++)
+		scribble();
+	CHECK(!pthread_create(&thread, NULL, keep_scribbling, NULL));
+	for (int round = 0; round < 20000; round++) {
+		if (round % 50 == 0) {
+			memset((void *)plan, 0, offsetof(struct vpmu_plan, choices));
+			*(struct vpmu_plan_event *)plan->events =
+				(struct vpmu_plan_event){ PERF_COUNT_HW_INSTRUCTIONS, 0, VPMU_HOST_KERNEL, 0, 0 };
+			plan->events[1] = plan->events[0];
+			plan->lent = plan->max_running = plan->nr_counters = 3;
+			for (int i = 0; i < 2; i++) {
+				/* A period of one. */
+				plan->counters[i] = (struct vpmu_plan_counter){ .due = 1, .bit = ~0ull };
+				CHECK(!program(s.fd, i, INSTRUCTIONS(VPMU_HOST_GUEST)));
+			}
+		}
+		scribble();
+		CHECK(!ioctl(vcpu, KVM_RUN, 0) || errno == EINTR);
+	}
+	is_done = 1;
+	/* Most exits went to user space, but some were served. */
+	CHECK(!pthread_join(thread, NULL) && s.page->exits > 22000);
+}
+
 /* Leaves it to the exit to close it. */
 static void comes_and_goes(void)
 {
@@ -298,7 +372,7 @@ static const struct {
 } checks[] = {
 	NAMED(counts_by_state), NAMED(overflows_are_tagged), NAMED(a_full_ring_says_so),
 	NAMED(keeps_to_its_process), NAMED(refuses_bad_arguments), NAMED(bounds_locked_memory),
-	NAMED(comes_and_goes),
+	NAMED(survives_a_hostile_plan), NAMED(comes_and_goes),
 };
 
 int main(int argc, char **argv)

@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod broker;
+mod fast_path;
 mod files;
 mod follower;
 mod pmu;
@@ -25,10 +26,11 @@ const fn target(name: &'static str, run: fn(&[u8]), seeds: fn() -> Vec<Vec<u8>>)
 }
 
 /// All of them.
-pub const TARGETS: [Target; 11] = [
+pub const TARGETS: [Target; 12] = [
     target("msr_models", pmu::registers, noise),
     target("debug_store", pmu::debug_store, noise),
     target("paravirt_page", pmu::paravirt, noise),
+    target("fast_path", fast_path::run, noise),
     target("follower", follower::run, noise),
     target(
         "virtio_queues",
@@ -68,17 +70,20 @@ impl Target {
     }
 }
 
-/// The same bytes on every run.
-fn noise() -> Vec<Vec<u8>> {
-    let mut state = 1u64;
-    let mut byte = move || {
+fn random_bytes(mut state: u64, length: usize) -> Vec<u8> {
+    let byte = move || {
         state = state
             .wrapping_mul(6_364_136_223_846_793_005)
             .wrapping_add(1);
         (state >> 56) as u8
     };
+    std::iter::repeat_with(byte).take(length).collect()
+}
+
+/// The same bytes on every run.
+fn noise() -> Vec<Vec<u8>> {
     (1..=16)
-        .map(|size| (0..32 * size).map(|_| byte()).collect())
+        .map(|size| random_bytes(size, 32 * size as usize))
         .collect()
 }
 

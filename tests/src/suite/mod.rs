@@ -12,7 +12,7 @@ use std::time::Instant;
 use clap::Parser;
 use tallyvm_images::lab::Flavour;
 
-use crate::lab::{Lab, quote, uses_labs};
+use crate::lab::{CHANGES, Lab, quote, uses_labs};
 use crate::{Guest, host};
 pub use needs::Needs;
 pub use outcome::{Outcome, Verdict};
@@ -30,20 +30,29 @@ pub enum Place {
     Lab(&'static str),
     /// This machine if it has KVM, or else steady labs without PerfMonV2 and with it.
     Benchmark,
+    /// The same, and then a steady lab with Linux 7 and one with Intel's CPU.
+    WideBenchmark,
     /// This machine, whatever it is.
     Outside,
 }
 
 impl Place {
     fn labs(self) -> Vec<Lab> {
+        const BENCHMARK: [&str; 4] = [
+            "steady+kmod",
+            "steady+kmod+perfmon-v2",
+            "steady+kmod+perfmon-v2+7",
+            "steady+kmod+intel=tiger-lake",
+        ];
+        let is_chosen = || env::var_os(CHANGES).is_some();
         let chosen = |words| vec![Lab::new(words).as_chosen()];
         match self {
             Self::Kvm(Flavour::Plain) => chosen("plain"),
             Self::Kvm(Flavour::Pmu) => chosen("pmu"),
             Self::Lab(words) => chosen(words),
-            Self::Benchmark => ["steady+kmod", "steady+kmod+perfmon-v2"]
-                .map(Lab::new)
-                .into(),
+            Self::Benchmark | Self::WideBenchmark if is_chosen() => chosen("steady+kmod"),
+            Self::Benchmark => BENCHMARK[..2].iter().map(|it| Lab::new(it)).collect(),
+            Self::WideBenchmark => BENCHMARK.map(Lab::new).into(),
             Self::Outside => Vec::new(),
         }
     }
@@ -216,7 +225,9 @@ pub fn run_suite(place: Place, tests: fn() -> Vec<Test>) -> ExitCode {
         eprintln!("no test has such a name; --list prints them");
         return ExitCode::FAILURE;
     }
-    let shares = Vec::from_iter(matches!(place, Place::Benchmark).then_some(BENCH_FOLDER));
+    let shares = Vec::from_iter(
+        matches!(place, Place::Benchmark | Place::WideBenchmark).then_some(BENCH_FOLDER),
+    );
     for folder in &shares {
         std::fs::create_dir_all(folder).unwrap();
     }

@@ -35,8 +35,8 @@ pub enum Needs {
     OtherKernel,
     /// A lab with an AMD CPU.
     AmdLab,
-    /// A lab with that CPU's model number. On a server's, likwid wants the uncore's PCI devices.
-    DesktopSkylake,
+    /// A lab with that CPU's model number. On a Core's or a Xeon's, likwid wants an uncore.
+    Goldmont,
 }
 
 static ANSWERS_RDPMC: LazyLock<bool> = LazyLock::new(|| answers_rdpmc().unwrap_or(false));
@@ -53,12 +53,12 @@ impl Needs {
                 Some("needs hardware counters")
             }
             Self::AmdLab if cpu::is_intel() => Some("needs an AMD CPU"),
-            Self::DesktopSkylake if std::arch::x86_64::__cpuid(1).eax != 0x506e3 => {
-                Some("needs signature=506e3")
+            Self::Goldmont if std::arch::x86_64::__cpuid(1).eax != 0x506c9 => {
+                Some("needs signature=506c9")
             }
             Self::Lab
             | Self::AmdLab
-            | Self::DesktopSkylake
+            | Self::Goldmont
             | Self::Rdpmc
             | Self::Module
             | Self::NoModule

@@ -17,13 +17,14 @@ use tallyvm_images::{Cache, Kernel, initramfs};
 use tallyvm_tests::host::{self, Setting};
 use tallyvm_tests::perf::RECORD;
 use tallyvm_tests::profile::Watcher;
-use tallyvm_tests::{BENCH_FOLDER, Needs, Place, run_suite, tests};
+use tallyvm_tests::{BENCH_FOLDER, Needs, Place, cpu, run_suite, tests};
 
 use figure::Figure;
 use subject::{Cost, Subject};
 
 const PEER: &str = "qemu";
-const SUBJECTS: [&str; 11] = [
+const MEDIATED: &str = "mediated";
+const SUBJECTS: [&str; 12] = [
     PEER,
     "off",
     "native",
@@ -35,6 +36,8 @@ const SUBJECTS: [&str; 11] = [
     "paravirt+kmod",
     "8-vcpus",
     "profiler",
+    // Last, since it shuts the others out.
+    MEDIATED,
 ];
 const STAT: &str = "perf stat -o /dev/null -e cycles,instructions,branches,branch-misses";
 /// Of the host's profiler, in millions of instructions.
@@ -69,12 +72,12 @@ fn works() -> [Work; 5] {
             &format!("{RECORD} -e instructions:u -c 1000003"),
             ["spin"; 2],
         ),
+        work("read", "", ["read", "read-clock"]),
         work(
             "multiplex",
             &format!("{RECORD} -e {ten} -c 20000003"),
             ["spin"; 2],
         ),
-        work("read", "", ["read", "read-clock"]),
     ]
 }
 
@@ -89,7 +92,7 @@ fn is_chosen(name: &str, all: &[&str]) -> bool {
 }
 
 fn main() -> ExitCode {
-    run_suite(Place::Benchmark, || {
+    run_suite(Place::WideBenchmark, || {
         // A lab could not fetch the headers.
         let cache = Cache::open().unwrap();
         initramfs::build_for_paravirt(&cache, &Kernel::find_default(&cache).unwrap()).unwrap();
@@ -116,15 +119,31 @@ impl Results {
     }
 }
 
+/// Switches a lab's KVM to its mediated vPMU, and says whether this host's has that on.
+fn mediate() -> bool {
+    let parameter = format!(
+        "/sys/module/kvm_{}/parameters/enable_mediated_pmu",
+        cpu::own_model()
+    );
+    if Flavour::current().is_some() && fs::exists(parameter).unwrap() {
+        host::reload_kvm("enable_mediated_pmu=1");
+    }
+    vpmu_perf::is_kvms_vpmu_mediated()
+}
+
 fn costs() {
     let has_global_control = fs::read_to_string("/proc/cpuinfo")
         .unwrap()
         .contains("perfmon_v2");
-    let name = if has_global_control {
-        "perfmon-v2"
-    } else {
-        "no-perfmon-v2"
+    let pmu = match has_global_control {
+        _ if cpu::is_intel() => "intel",
+        true => "perfmon-v2",
+        false => "no-perfmon-v2",
     };
+    let name = format!(
+        "{pmu}-linux-{}",
+        host::sh("uname -r | cut -d. -f1,2").trim()
+    );
     println!(
         "\nThe extra cost of one unit, on a host with {name}\n{:28}{}",
         "",
@@ -143,8 +162,11 @@ fn costs() {
             println!("{subject:14} skipped: the host's module is not loaded");
             continue;
         }
-        // The sixth counter is the benchmark's own.
-        let _five = (wants_module && Flavour::current().is_some()).then(|| Setting::reservation(5));
+        if subject == MEDIATED && !mediate() {
+            println!("{subject:14} skipped: KVM has no mediated vPMU here");
+            continue;
+        }
+        let _all = (wants_module && Flavour::current().is_some()).then(|| Setting::reservation(6));
         let hide = "unshare --mount sh -c 'mount --bind /dev/null /dev/vpmu-host; exec \"$@\"' -";
         let run = format!(
             "{} tallyvm run --name bench",
@@ -158,14 +180,14 @@ fn costs() {
             PEER => "tallyvm lab --peer --cpus 1 --memory 1G".into(),
             "off" | "profiler" => format!("{run} --cpus 1"),
             "8-vcpus" => format!("{run} --cpus 8 --vpmu=model=amd"),
-            "native" => format!("{run} --cpus 1 --vpmu=model=native"),
+            "native" | MEDIATED => format!("{run} --cpus 1 --vpmu=model=native"),
             "intel" => format!("{run} --cpus 1 --vpmu=model=intel,counters=4"),
             _ => format!("{run} --cpus 1 --vpmu=model={model},counters=6"),
         };
         let vmm = format!("{vmm} 2>/dev/null");
         // Building an initramfs is no part of a launch, nor is reading files for the first time.
         if launched.insert([PEER, "paravirt"].map(|special| model == special)) {
-            drop(Subject::boot(&vmm));
+            drop(Subject::boot(&vmm, false));
         }
         measure(subject, &vmm, &mut results);
     }
@@ -176,7 +198,12 @@ fn costs() {
 }
 
 fn measure(name: &str, vmm: &str, results: &mut Results) {
-    let mut subject = Subject::boot(vmm);
+    // These need the whole PMU.
+    let has_counter = name != MEDIATED && !name.ends_with("+kmod");
+    let mut subject = Subject::boot(
+        vmm,
+        has_counter || Flavour::current().is_none() && name != MEDIATED,
+    );
     if name == "profiler" {
         let plain = Figure::of(&subject.measure("", "spin")).median;
         let period = (HOST_PERIOD * 1e6) as u64 + 3;
@@ -201,6 +228,9 @@ fn measure(name: &str, vmm: &str, results: &mut Results) {
         .filter(|work| has(work) && is_chosen(work.name, &names))
     {
         let [counted, compared] = work.work;
+        if work.name == "multiplex" && Flavour::current().is_some() {
+            subject.free_counter();
+        }
         let plain = plain
             .entry(compared)
             .or_insert_with(|| subject.measure("", compared));

@@ -96,9 +96,10 @@ pub(crate) struct Subject {
 }
 
 impl Subject {
-    /// `vmm` runs the command that follows it in a guest.
-    pub(crate) fn boot(vmm: &str) -> Self {
-        let hardware = |event: u32| inherited(abi::PERF_TYPE_HARDWARE, event.into());
+    /// `vmm` runs the command that follows it in a guest. A lab needs no counter to measure it.
+    pub(crate) fn boot(vmm: &str, has_counter: bool) -> Self {
+        let hardware =
+            |event: u32| has_counter.then(|| inherited(abi::PERF_TYPE_HARDWARE, event.into()))?;
         let instructions = hardware(abi::PERF_COUNT_HW_INSTRUCTIONS);
         // The lab's are made up, and would cost a counter.
         let cycles =
@@ -122,6 +123,11 @@ impl Subject {
         };
         subject.launch = subject.await_answer(start);
         subject
+    }
+
+    /// Leaves the whole PMU to the guest.
+    pub(crate) fn free_counter(&mut self) {
+        self.instructions = None;
     }
 
     pub(crate) fn pid(&self) -> u32 {

@@ -10,7 +10,7 @@ use tallyvm_tests::{Vm, cpu, host, stock_kernel};
 
 use crate::sharing::{Trio, left_to_the_host, reserved};
 
-fn assert_all_is_free() {
+pub(crate) fn assert_all_is_free() {
     host::wait_for("the last session to end", || {
         fs::read_to_string("/sys/module/vpmu_host/refcnt").unwrap() == "0\n"
     });

@@ -2,22 +2,25 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod fast_path;
 mod lifetime;
 mod sharing;
 mod timing;
 
 use std::process::ExitCode;
 
-use tallyvm_tests::{Needs, Place, Test, host, run_suite, tests};
+use tallyvm_images::{Cache, Kernel, kmod};
+use tallyvm_tests::{Needs, Place, Test, cpu, host, run_suite, tests};
 
 /// The checks in `workloads/host-session.c`.
-const SESSION: [&str; 6] = [
+const SESSION: [&str; 7] = [
     "counts_by_state",
     "overflows_are_tagged",
     "a_full_ring_says_so",
     "keeps_to_its_process",
     "refuses_bad_arguments",
     "bounds_locked_memory",
+    "survives_a_hostile_plan",
 ];
 
 fn main() -> ExitCode {
@@ -36,11 +39,27 @@ fn main() -> ExitCode {
             timing::totals_agree_with_the_kernels,
             timing::stat_and_record_show_steal_and_exits,
             timing::stat_says_when_it_has_no_switches,
+            fast_path::can_be_switched_off,
+            fast_path::leaves_kvm_free_to_reload,
             lifetime::sigkill_frees_everything,
             lifetime::a_cpu_may_come_and_go,
             lifetime::unloads_only_when_unused,
             lifetime::log_is_clean,
         ];
-        session.into_iter().chain(others).collect()
+        // A lab could not fetch the headers.
+        let cache = Cache::open().unwrap();
+        (kmod::GUEST.build(&cache, &Kernel::find_default(&cache).unwrap())).unwrap();
+        let steady = [cpu::own_model(), "paravirt"]
+            .into_iter()
+            .zip(["stock", "paravirt"]);
+        let steady = steady.map(|(model, driver)| {
+            Test::in_guest(
+                &format!("fast_path::{driver}::the_steady_state_stays_in_the_kernel"),
+                Needs::Module,
+                &format!("--cpus 1 --vpmu=model={model}"),
+                fast_path::the_steady_state_stays_in_the_kernel,
+            )
+        });
+        session.into_iter().chain(steady).chain(others).collect()
     })
 }

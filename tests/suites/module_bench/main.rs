@@ -5,8 +5,9 @@
 
 use std::process::ExitCode;
 
+use nix::sys::signal::Signal;
 use tallyvm_tests::perf::host_stat;
-use tallyvm_tests::{Needs, Place, Test, host, run_suite};
+use tallyvm_tests::{Needs, Place, Test, Vm, host, run_suite};
 
 /// What is measured, the guest's word for it, and the two sizes in hundreds. They differ by
 /// some 300 million instructions, since one launch differs from the next by several million.
@@ -17,6 +18,10 @@ const WORK: [(&str, &str, [usize; 2]); 4] = [
     ("a change of event", "rotate", [1, 150]),
 ];
 
+/// Without and with a neighbour that has the fast path.
+const OTHERS_MSR: (&str, &str, [usize; 2]) =
+    ("an MSR exit of a VM with no vPMU", "efer", [10, 5000]);
+
 fn main() -> ExitCode {
     run_suite(Place::Benchmark, || {
         vec![Test::new("host_module", Needs::Lab, compare)]
@@ -25,7 +30,16 @@ fn main() -> ExitCode {
 
 fn compare() {
     let with = WORK.map(cost);
-    host::sh("rmmod vpmu_host");
+    let alone = cost(OTHERS_MSR);
+    let mut neighbour = Vm::bare("--vpmu --append spin");
+    neighbour.read_to("counters");
+    neighbour.signal(Signal::SIGSTOP);
+    let beside = cost(OTHERS_MSR);
+    neighbour.signal(Signal::SIGKILL);
+    neighbour.finish();
+    host::wait_for("the module to be unused", || {
+        host::try_sh("rmmod vpmu_host").0 == 0
+    });
     let without = WORK.map(cost);
     println!(
         "\nHost instructions, with four counters running, on Linux {}",
@@ -35,6 +49,7 @@ fn compare() {
     for (((name, ..), without), with) in WORK.iter().zip(without).zip(with) {
         println!("{without:10.0} {with:10.0}  {name}");
     }
+    println!("{alone:10.0} {beside:10.0}  {}", OTHERS_MSR.0);
 }
 
 /// The median of three.
@@ -45,7 +60,12 @@ fn cost((_, word, sizes): (&str, &str, [usize; 2])) -> f64 {
                 "--kernel $WORKLOADS/bare --append '{word} repeat{}'",
                 ".".repeat(size)
             );
-            let options = "--cpus 1 --memory 16M --vpmu=model=amd,counters=4 --console /dev/null";
+            let vpmu = if word == OTHERS_MSR.1 {
+                ""
+            } else {
+                "--vpmu=model=amd,counters=4"
+            };
+            let options = format!("--cpus 1 --memory 16M {vpmu} --console /dev/null");
             let run = format!("sh -c \"tallyvm run {options} {guest} 2>/dev/null\"");
             host_stat("instructions:H", &run)[0] as f64
         });

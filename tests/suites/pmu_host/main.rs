@@ -18,9 +18,7 @@ use std::process::ExitCode;
 
 use tallyvm_images::Cache;
 use tallyvm_images::lab::Flavour;
-use tallyvm_tests::Needs::{
-    AmdLab, Counters, DesktopSkylake, Lab, Rdpmc, SpareCounters, StrictKvm,
-};
+use tallyvm_tests::Needs::{AmdLab, Counters, Goldmont, Lab, Rdpmc, SpareCounters, StrictKvm};
 use tallyvm_tests::{Guest, Needs, Place, Test, for_each_kernel, run_suite, stacks};
 
 type Check = (&'static str, Needs, fn(&mut Guest));
@@ -121,11 +119,7 @@ fn stock_guests() -> Vec<Test> {
         let mut tests = Vec::new();
         for model in MODELS {
             let profiled = if model == MODELS[1] { PROFILED } else { &[] };
-            let known_cpu = if model == "amd" {
-                AmdLab
-            } else {
-                DesktopSkylake
-            };
+            let known_cpu = if model == "amd" { AmdLab } else { Goldmont };
             let likwid: &[Check] = &[("likwid_counts", known_cpu, counting::likwid_counts)];
             let name = format!("{model}::{version}");
             let vpmu = format!("--cpus 2 --vpmu=model={model},source=hardware");

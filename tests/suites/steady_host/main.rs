@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use tallyvm_images::{Cache, Kernel, kmod};
 use tallyvm_tests::perf::assert_near;
-use tallyvm_tests::{Guest, Needs, Place, Test, run_suite};
+use tallyvm_tests::{Guest, Needs, Place, Test, Vm, run_suite};
 
 fn main() -> ExitCode {
     run_suite(Place::Lab("steady"), || {
@@ -23,8 +23,27 @@ fn main() -> ExitCode {
                 every_period_has_its_sample,
             )
         };
-        ["amd", "intel", "paravirt"].map(test).into()
+        let sweep = Test::new(
+            "no_pmi_is_late_after_a_skid",
+            Needs::Module,
+            no_pmi_is_late_after_a_skid,
+        );
+        ["amd", "intel", "paravirt"]
+            .map(test)
+            .into_iter()
+            .chain([sweep])
+            .collect()
     })
+}
+
+/// It takes a skid that is longer than an exit, and under 4,000, to reach each part of that.
+fn no_pmi_is_late_after_a_skid() {
+    for model in ["amd", "intel"] {
+        let mut vm = Vm::bare(&format!(
+            "--cpus 1 --vpmu=model={model},on-loss=fail --append sweep"
+        ));
+        assert_eq!(vm.read_to("late").1.trim(), "0", "{model}");
+    }
 }
 
 fn every_period_has_its_sample(guest: &mut Guest) {

@@ -8,6 +8,7 @@ use nix::unistd::{Uid, User};
 use serde::Serialize;
 use tallyvm_machine::control::{self, Name, Request, Response, Status, Vm};
 use tallyvm_machine::{LeaseStatus, LossReport};
+use vpmu_source::HostModule;
 
 use crate::process;
 use crate::text;
@@ -43,6 +44,7 @@ struct Row {
     model: Option<String>,
     source: Option<String>,
     host_module: bool,
+    fast_path: bool,
     reserved: u8,
     counters: Option<u8>,
     estimated: bool,
@@ -109,6 +111,7 @@ impl Row {
             model: vpmu.map(|vpmu| vpmu.model.clone()),
             source: vpmu.map(|vpmu| vpmu.source.clone()),
             host_module: reserved.is_some(),
+            fast_path: reserved.is_some() && pid.is_some_and(HostModule::serves),
             reserved: reserved.unwrap_or(0),
             counters: vpmu.map(|vpmu| vpmu.counters),
             lease: status.and_then(|status| status.lease.clone()),
@@ -149,6 +152,7 @@ impl Row {
             self.uptime.map(format_uptime),
             self.model.clone(),
             self.source.as_ref().map(|source| match self.host_module {
+                true if self.fast_path => format!("{source}+kmod+fast"),
                 true => format!("{source}+kmod"),
                 false => source.clone(),
             }),

@@ -38,6 +38,16 @@ pub fn reservable_counters() -> std::io::Result<u8> {
     Ok(HostModule::open()?.attach()?.reserve(u8::MAX))
 }
 
+/// Why the host's module cannot serve a guest's PMU accesses in the kernel, if it cannot.
+pub fn fast_path_lack() -> Option<String> {
+    match open_kvm() {
+        Ok(kvm) => vpmu_kvm::test_fast_path(&kvm)
+            .err()
+            .map(|why| why.to_string()),
+        Err(why) => Some(why.to_string()),
+    }
+}
+
 /// Whether KVM itself answers RDPMC, with zero, in a guest that the host's module does not follow.
 pub fn answers_rdpmc() -> Result<bool> {
     Ok(vpmu_kvm::kvm_answers_rdpmc(&open_kvm()?)?)

@@ -65,6 +65,8 @@ pub struct Consumption {
 pub(crate) struct Gate {
     pub(crate) allowance: Allowance,
     pub(crate) consumption: Consumption,
+    /// How many allowances it has had.
+    pub(crate) generation: u64,
     /// The allowance with which the guest booted.
     first: Option<Allowance>,
     refused: Vec<Loss>,
@@ -76,6 +78,7 @@ impl Gate {
     pub(crate) fn set(&mut self, allowance: Allowance) {
         self.first.get_or_insert_with(|| allowance.clone());
         self.allowance = allowance;
+        self.generation += 1;
         self.refused.clear();
     }
 
@@ -121,6 +124,12 @@ impl Gate {
             self.consumption.denials += 1;
             losses.note(kind, event);
         }
+    }
+
+    /// The host's module has charged `ran` since our last charge, until `since`.
+    pub(crate) fn resume_charging(&mut self, ran: Duration, counters: u32, since: Instant) {
+        self.consumption.counter_time += ran;
+        self.running = (counters > 0).then_some((counters, since));
     }
 
     /// So many counters run from `now` on.

@@ -99,6 +99,35 @@ impl Bank {
         self.running.len() as u8
     }
 
+    pub(crate) fn running_counters(&self) -> impl Iterator<Item = usize> {
+        self.running.iter().map(|run| run.index)
+    }
+
+    /// Each one's program and value.
+    pub(crate) fn counters(&self) -> impl Iterator<Item = (Option<Program>, u64)> {
+        self.counters.iter().map(|it| (it.program, it.value))
+    }
+
+    /// Whether no PMI is being held back, and every counter that the guest has started is running.
+    pub(crate) fn is_ordinary(&self) -> bool {
+        let is_on = |it: &&Counter| it.program.is_some() && self.enabled & it.id.bit() != 0;
+        self.overflows.unsignalled | self.overflows.parked == 0
+            && self.counters.iter().filter(is_on).count() == self.running.len()
+    }
+
+    /// Goes on from where the host's module has left the counters.
+    pub(crate) fn load(
+        &mut self,
+        values: impl Iterator<Item = u64>,
+        enabled: u64,
+        status: u64,
+        unsignalled: u64,
+    ) {
+        (self.counters.iter_mut().zip(values)).for_each(|(counter, value)| counter.value = value);
+        (self.overflows.status, self.overflows.unsignalled) = (status, unsignalled);
+        (self.enabled, self.is_stale) = (enabled, true);
+    }
+
     pub(crate) fn enabled(&self) -> u64 {
         self.enabled
     }

@@ -139,7 +139,7 @@ impl Cpuid {
         let features = self.leaf(PARAVIRT + 1);
         features.eax = paravirt::DOORBELL;
         features.ebx = counters.into();
-        features.ecx = can_trace.into();
+        features.ecx = u32::from(can_trace) | paravirt::abi::CAN_RELOAD;
     }
 
     fn extend_to(&mut self, range: u32, function: u32) {

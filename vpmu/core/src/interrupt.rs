@@ -4,8 +4,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::allowance::Gate;
+use crate::allowance::{Allowance, Gate};
 use crate::loss::{LossKind, Losses};
+use crate::plan::{Clock, abi};
 use crate::rate::RateLimiter;
 
 /// The most overflow interrupts that one vCPU gets, averaged over time.
@@ -80,6 +81,10 @@ impl InterruptPool {
     }
 }
 
+fn capped_rate(allowance: &Allowance) -> u32 {
+    (allowance.interrupts_per_second).min(MAX_INTERRUPTS_PER_SECOND)
+}
+
 pub(crate) enum Verdict {
     Raise,
     /// Until when, if an interrupt is wanted.
@@ -96,6 +101,7 @@ pub(crate) struct PmiLimiter {
     /// What each interrupt costs, at the present cap.
     interval: Duration,
     in_service_since: Option<Instant>,
+    raised_at: Option<Instant>,
     rate: RateLimiter,
     /// When the last handler ended, until the next interrupt is wanted.
     serviced_at: Option<Instant>,
@@ -111,6 +117,7 @@ impl Default for PmiLimiter {
             delivery: 0,
             interval: Duration::ZERO,
             in_service_since: None,
+            raised_at: None,
             rate: RateLimiter::new(BURST),
             serviced_at: None,
             handlers: Default::default(),
@@ -145,10 +152,7 @@ impl PmiLimiter {
         if let Some(until) = service_ends.filter(|&until| until > now) {
             return Verdict::Wait(Some(until));
         }
-        let rate = gate
-            .allowance
-            .interrupts_per_second
-            .min(MAX_INTERRUPTS_PER_SECOND);
+        let rate = capped_rate(&gate.allowance);
         self.interval = Duration::from_secs(1) / rate.max(1);
         self.charge_for_storm(now);
         let until = match (self.rate.blocked_until(now), &gate.allowance.pool) {
@@ -167,8 +171,73 @@ impl PmiLimiter {
 
     /// Masked interrupts are charged too: they cost the host as much.
     pub(crate) fn raised(&mut self, now: Instant, delivery: Delivery) {
-        self.rate.charge(now, self.interval);
+        self.raised_unwatched(now);
         self.in_service_since = (delivery == Delivery::Delivered).then_some(now);
+    }
+
+    /// For an interrupt whose handler makes no exit.
+    pub(crate) fn raised_unwatched(&mut self, now: Instant) {
+        self.rate.charge(now, self.interval);
+        self.raised_at = Some(now);
+    }
+
+    /// When an interrupt can no longer be part of a storm, so that its handler need not be timed.
+    pub(crate) fn calm_from(&self) -> Option<Instant> {
+        let raised_at = self.raised_at.filter(|_| !self.handler().is_zero())?;
+        Some(raised_at + self.calm_gap())
+    }
+
+    fn calm_gap(&self) -> Duration {
+        2 * self.handler()
+    }
+
+    /// What an interrupt takes the guest. The shorter of two, since the host may have preempted one.
+    fn handler(&self) -> Duration {
+        let [earlier, last] = self.handlers;
+        (earlier.min(last) * (1 + self.delivery)).min(LONGEST_HANDLER)
+    }
+
+    /// Lets the host's module send the interrupts that we would send at once, at no surcharge.
+    pub(crate) fn lend(&self, pmi: &mut abi::Pmi, allowance: &Allowance, clock: Clock) {
+        let ns = |span: Duration| span.as_nanos() as u64;
+        let at = |time: Option<Instant>| time.map_or(0, |time| clock.ns(time));
+        let (rate, is_quick) = (capped_rate(allowance), self.delivery > 0);
+        // The module knows only its own vCPU.
+        let is_shared = (allowance.pool.as_ref()).is_some_and(|it| it.interval.load(Relaxed) != 0);
+        let rested = at(self.serviced_at.map(|at| at + self.handler()));
+        *pmi = abi::Pmi {
+            not_before_ns: match self.calm_from() {
+                _ if rate == 0 || is_shared => u64::MAX,
+                calm if is_quick => calm.map_or(u64::MAX, |calm| clock.ns(calm).max(rested)),
+                _ => rested,
+            },
+            gap_ns: if is_quick { ns(self.calm_gap()) } else { 0 },
+            interval_ns: ns(Duration::from_secs(1) / rate.max(1)),
+            paid_up_ns: at(self.rate.paid_up),
+            burst_ns: ns(BURST),
+            raised_ns: at(self.in_service_since),
+            serviced_ns: 0,
+            handler_ns: self.handlers.map(ns),
+            raised: 0,
+            signalled: 0,
+            is_in_service: self.is_in_service().into(),
+            is_retracted: 0,
+        };
+    }
+
+    pub(crate) fn take_back(&mut self, pmi: &abi::Pmi, clock: Clock) {
+        if pmi.raised > 0 {
+            self.rate.paid_up = Some(clock.time(pmi.paid_up_ns));
+            self.raised_at = Some(clock.time(pmi.raised_ns));
+            (self.in_service_since, self.serviced_at) = (self.raised_at, None);
+        }
+        if pmi.serviced_ns > 0 {
+            self.serviced_at = Some(clock.time(pmi.serviced_ns));
+        }
+        if pmi.is_in_service == 0 || pmi.is_retracted != 0 {
+            self.in_service_since = None;
+        }
+        self.handlers = pmi.handler_ns.map(Duration::from_nanos);
     }
 
     pub(crate) fn is_in_service(&self) -> bool {
@@ -189,12 +258,7 @@ impl PmiLimiter {
     /// Where VM exits are expensive, the fixed cap would still let a guest do nothing but take
     /// interrupts. So one that comes sooner after a handler than the handler took costs more.
     fn charge_for_storm(&mut self, now: Instant) {
-        // The shorter of two, since the host may have preempted one.
-        let handler = self
-            .handlers
-            .map(|handler| handler * (1 + self.delivery))
-            .into_iter()
-            .fold(LONGEST_HANDLER, Duration::min);
+        let handler = self.handler();
         if self.serviced_at.take().is_some_and(|at| now < at + handler) {
             self.rate
                 .surcharge((handler * STORM_SHARE).saturating_sub(self.interval));

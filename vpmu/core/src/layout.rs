@@ -62,6 +62,9 @@ impl<'de> Deserialize<'de> for Layout {
 }
 
 impl Layout {
+    /// The indices that RDPMC may have, with either vendor.
+    pub const RDPMC_INDICES: &[RangeInclusive<u32>] = &[0..=7, 0x4000_0000..=0x4000_0002];
+
     /// How many general counters a model can have. Linux wants two of Intel's at least.
     pub fn general_range(vendor: Vendor) -> RangeInclusive<u8> {
         match vendor {

@@ -20,6 +20,7 @@ mod loss;
 mod model;
 mod mux;
 pub mod paravirt;
+mod plan;
 mod rate;
 mod source;
 mod store;
@@ -34,6 +35,7 @@ pub use interrupt::{Delivery, InterruptPool, InterruptSink, MAX_INTERRUPTS_PER_S
 pub use layout::{BranchTrace, Layout};
 pub use loss::{Loss, LossKind};
 pub use model::Fault;
+pub use plan::{Plan, Planner, Served};
 pub use rate::RateLimiter;
 pub use source::{AfterRun, Health, Meter, NO_ALARM, Reading, Refusal, Source};
 pub use vpmu::{Saved, Vpmu};

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 pub struct RateLimiter {
     burst: Duration,
     /// The time by which all events so far are paid for.
-    paid_up: Option<Instant>,
+    pub(crate) paid_up: Option<Instant>,
 }
 
 impl RateLimiter {

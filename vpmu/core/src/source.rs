@@ -18,6 +18,11 @@ pub trait Source {
     /// The guest may soon ask for these events. A source that is slow to open one can start now.
     fn expect_events(&mut self, _events: &[EventKind]) {}
 
+    /// perf's type and config for the event, if a meter for it can have a [slot](Meter::slot).
+    fn encode(&self, _event: Event) -> Option<(u32, u64)> {
+        None
+    }
+
     /// The VMM calls this right before it runs the guest.
     fn before_run(&mut self) -> std::io::Result<()> {
         Ok(())
@@ -51,6 +56,12 @@ pub trait Meter {
     /// Sets the sample period: the vCPU is to leave the guest after this many more events. It
     /// replaces any earlier alarm. The VMM then calls [`Vpmu::poll`](crate::Vpmu::poll).
     fn set_alarm(&mut self, events: u64);
+
+    /// Which of the host module's counters this is. A [`Plan`](crate::Plan) may restart that on
+    /// another event.
+    fn slot(&self) -> Option<u8> {
+        None
+    }
 }
 
 /// Why a source gave no meter.

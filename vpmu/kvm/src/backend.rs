@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::vcpu::Vcpu;
+use kvm_ioctls::Kvm;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use vpmu_core::{Allowance, Event, EventKind, Meter, Refusal, Source, Vendor};
 use vpmu_lease::{Events, Lease, Tier};
@@ -15,9 +15,11 @@ use vpmu_source::{
 };
 
 use crate::error::{Context, Error, Result};
+use crate::fast_path::{FastPath, test_fast_path};
 use crate::host::{self, lock};
 use crate::kick::KICK;
 use crate::options::SourceKind;
+use crate::vcpu::Vcpu;
 
 /// For a source that has no counters to run short of.
 const SOFTWARE_COUNTERS: u8 = 6;
@@ -34,8 +36,8 @@ pub(crate) enum Backend {
     Reserved {
         pmu: HostPmu,
         counters: u8,
-        /// Holds them until a vCPU does.
-        holder: Mutex<Option<Attachment>>,
+        /// They hold the counters, and the fast path's hooks, until a vCPU does.
+        holders: Mutex<Vec<Attachment>>,
     },
     Clock {
         has_module: bool,
@@ -72,11 +74,10 @@ impl Backend {
             && let counters @ 1.. = holder.reserve(wanted)
         {
             if !holder.counts_outside_guest() {
-                let holder = Mutex::new(Some(holder));
                 return Ok(Self::Reserved {
                     pmu,
                     counters,
-                    holder,
+                    holders: Mutex::new(vec![holder]),
                 });
             }
             Err(Obstacle::CountsOutsideGuests.into())
@@ -165,12 +166,25 @@ impl Backend {
         }
     }
 
+    /// Whether the module can serve PMU accesses.
+    pub(crate) fn has_fast_path(&self, kvm: &Kvm) -> bool {
+        let Self::Reserved { holders, .. } = self else {
+            return false;
+        };
+        test_fast_path(kvm)
+            .map(|holder| lock(holders).push(holder))
+            .inspect_err(|why| log::info!("doing without the host module's fast path: {why}"))
+            .is_ok()
+    }
+
     /// Must be called on the vCPU's own thread.
     pub(crate) fn open(
         &self,
         vcpu: &dyn Vcpu,
         lease: Option<&Arc<Lease>>,
-    ) -> Result<Box<dyn Source>> {
+        has_fast_path: bool,
+    ) -> Result<(Box<dyn Source>, Option<FastPath>)> {
+        let mut fast_path = None;
         let attach = || {
             let attachment = HostModule::open().and_then(HostModule::attach);
             (attachment.map(Rc::new)).context(
@@ -181,7 +195,7 @@ impl Backend {
             pmu.pin_thread()
                 .context("pin a vCPU to the performance cores")?;
         }
-        Ok(match self {
+        let source: Box<dyn Source> = match self {
             Self::Perf(pmu) => Box::new(Hardware::new(pmu.clone(), KICK)),
             Self::Borrowed { pmu, .. } => {
                 let lease = lease.ok_or(Error::Quota("there is no broker".into()))?;
@@ -190,12 +204,17 @@ impl Backend {
             Self::Reserved {
                 pmu,
                 counters,
-                holder,
+                holders,
             } => {
-                let source = Reserved::new(attach()?, *counters, Hardware::new(pmu.clone(), KICK));
-                let holder = lock(holder).take();
-                // Closing it waits for the kernel's readers, which the boot need not.
-                std::thread::spawn(move || drop(holder));
+                let thread = attach()?;
+                if has_fast_path {
+                    let (plan, planner) = thread.serve().context("start the module's fast path")?;
+                    fast_path = Some(FastPath { plan, planner });
+                }
+                let source = Reserved::new(thread, *counters, Hardware::new(pmu.clone(), KICK));
+                let holders = std::mem::take(&mut *lock(holders));
+                // Closing one waits for the kernel's readers, which the boot need not.
+                std::thread::spawn(move || drop(holders));
                 Box::new(source)
             }
             Self::Clock { has_module } => {
@@ -209,7 +228,8 @@ impl Backend {
             Self::Exact { has_module } => Box::new(AttachedExact {
                 _module: has_module.then(attach).transpose()?,
             }),
-        })
+        };
+        Ok((source, fast_path))
     }
 }
 

@@ -13,6 +13,7 @@ use crate::cpu::Cpu;
 use crate::emulated::EmulatedPmu;
 use crate::engine::{Engine, Saved};
 use crate::error::{Context, Error, Result};
+use crate::fast_path::FastPath;
 use crate::kick::KICK;
 use crate::lease::{VcpuLease, VmLease};
 use crate::losses::Kind;
@@ -34,6 +35,11 @@ pub(crate) struct Driver<'a> {
     vm: &'a dyn Vm,
     timer: WakeTimer,
     lease: Option<VcpuLease<'a>>,
+    fast_path: Option<FastPath>,
+    /// Whether an access has come to us. The module gets none before, since RDPMC's hook waits for it.
+    is_in_use: bool,
+    /// Whether the guest has touched its PMU in the last run.
+    pub(crate) was_touched: bool,
     /// Whether the source timed the last run, and so wants to know how it ended.
     wants_ring: bool,
     has_lost: bool,
@@ -50,9 +56,17 @@ impl<'a> Driver<'a> {
         vm: &'a dyn Vm,
         memory: &'a GuestMemoryMmap,
     ) -> Result<Self> {
-        let source = shared.backend.open(vcpu, lease.map(|it| &it.lease))?;
+        let (source, mut fast_path) =
+            (shared.backend).open(vcpu, lease.map(|it| &it.lease), shared.has_fast_path)?;
+        let mut engine = shared.shape.engine(source, memory);
+        if let Some(path) = &mut fast_path {
+            engine.write_rules(&mut path.plan, shared.is_linux);
+        }
         Ok(Self {
-            engine: shared.shape.engine(source, memory),
+            engine,
+            fast_path,
+            is_in_use: false,
+            was_touched: false,
             timer: WakeTimer::new(KICK).context("create the vPMU's timer")?,
             lease: lease.map(|lease| VcpuLease::new(lease, id)),
             wants_ring: false,
@@ -66,6 +80,7 @@ impl<'a> Driver<'a> {
 
     pub(crate) fn restore(&mut self, saved: &Saved) -> Result<()> {
         let now = Instant::now();
+        self.is_in_use = false;
         self.follow_lease(now);
         self.engine.restore(saved, now).or(Err(Error::BadState))
     }
@@ -129,9 +144,35 @@ impl<'a> Driver<'a> {
         })
     }
 
+    /// Lets the host's module serve the coming run. Only [`Self::after_run`] may follow.
+    #[inline]
+    pub(crate) fn hand_over(&mut self) {
+        if let Some(path) = self.fast_path.as_mut().filter(|_| self.is_in_use) {
+            self.engine.hand_over(path, self.entered_at);
+        }
+    }
+
+    /// Takes the PMU back from the host's module, if that has it.
+    #[inline]
+    pub(crate) fn take_back(&mut self) {
+        let Some(path) = (self.fast_path.as_mut()).filter(|it| it.planner.is_handed_over()) else {
+            return;
+        };
+        let served = self.engine.take_back(path);
+        self.was_touched = served.accesses > 0;
+        if served.interrupts > 0 {
+            (self.shared.interrupts).fetch_add(served.interrupts, Ordering::Relaxed);
+            if let Some(lease) = &self.lease {
+                lease.record_usage(self.engine.consumption(), served.interrupts);
+            }
+        }
+    }
+
     /// Call as soon as `KVM_RUN` has returned.
     #[inline]
     pub(crate) fn after_run(&mut self) {
+        self.was_touched = false;
+        self.take_back();
         let need = self.engine.source().after_run();
         self.wants_ring = need == AfterRun::WantsRing;
         if need == AfterRun::Poll {
@@ -141,6 +182,7 @@ impl<'a> Driver<'a> {
 
     /// `is_rdpmc` if this RDMSR is a rewritten RDPMC.
     pub(crate) fn read_msr(&mut self, msr: u32, is_rdpmc: bool) -> Result<u64, Fault> {
+        (self.is_in_use, self.was_touched) = (true, true);
         let value = match is_rdpmc {
             true => self.engine.rdpmc(msr),
             false => self.engine.read_msr(msr),
@@ -149,6 +191,7 @@ impl<'a> Driver<'a> {
     }
 
     pub(crate) fn write_msr(&mut self, msr: u32, value: u64) -> Result<(), Fault> {
+        (self.is_in_use, self.was_touched) = (true, true);
         let outcome = self.engine.write_msr(msr, value);
         match outcome {
             Ok(()) => self.retire(Rings::KERNEL),

@@ -3,13 +3,13 @@
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use kvm_bindings::{KVM_CAP_HALT_POLL, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER};
+use kvm_bindings::KVM_CAP_HALT_POLL;
 use kvm_ioctls::{Kvm, MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VcpuFd, VmFd};
 use vm_memory::GuestMemoryMmap;
 use vpmu_core::paravirt::{DOORBELL, Paravirt};
-use vpmu_core::{BranchTrace, Cpuid, Identity, Layout, Source, Vendor, Vpmu};
+use vpmu_core::{BranchTrace, Cpuid, Identity, Layout, Plan, Source, Vendor, Vpmu};
 use vpmu_lease::Lease;
-use vpmu_source::host_vendor;
+use vpmu_source::{Exact, host_vendor};
 
 use crate::backend::Backend;
 use crate::engine::{Engine, Ram};
@@ -39,6 +39,8 @@ pub(crate) struct EmulatedPmu {
     pub(crate) backend: Backend,
     /// Whether the guest has RDPMC, and it will not fault for us to serve.
     pub(crate) misses_rdpmc: bool,
+    pub(crate) has_fast_path: bool,
+    pub(crate) is_linux: bool,
     pub(crate) only_steps: bool,
     pub(crate) on_loss: OnLoss,
     pub(crate) losses: LossLog,
@@ -85,10 +87,21 @@ impl EmulatedPmu {
                     (true, false) => layout.with_branch_trace(BranchTrace::ByMode),
                     (false, _) => layout,
                 };
-                Shape::registers(known.unwrap_or(layout), options.cpu, is_linux, vm, cpuid)?
+                Shape::registers(known.unwrap_or(layout), options.cpu, cpuid)
             }
-            Counters::Paravirt(counters) => Shape::paravirt(counters, can_trace, vm, cpuid)?,
+            Counters::Paravirt(counters) => Shape::paravirt(counters, can_trace, cpuid),
         };
+        // Only Linux's #GP hook stays in place without exits, and such a guest's RDPMC can need it.
+        let needs_exits = !is_linux
+            && matches!(
+                shape,
+                Shape::Registers {
+                    is_intel_on_amd: true,
+                    ..
+                }
+            );
+        let has_fast_path = !needs_exits && backend.has_fast_path(kvm);
+        shape.filter_msrs(vm, is_linux, has_fast_path)?;
         if matches!(backend, Backend::Clock { has_module: false }) {
             // Polling would make halted time look like run time.
             enable_cap(vm, KVM_CAP_HALT_POLL, 0).context("turn halt polling off")?;
@@ -98,6 +111,8 @@ impl EmulatedPmu {
             && rdpmc::kvm_answers_rdpmc(kvm)?;
         Ok(Some(Self {
             misses_rdpmc,
+            has_fast_path,
+            is_linux,
             ..Self::new(shape, backend, options, lease.is_some())
         }))
     }
@@ -106,6 +121,8 @@ impl EmulatedPmu {
         Self {
             losses: LossLog::new(&backend, has_quota),
             misses_rdpmc: false,
+            has_fast_path: false,
+            is_linux: false,
             only_steps: options.only_steps,
             on_loss: options.on_loss,
             dropped_branches: AtomicU64::new(0),
@@ -198,13 +215,7 @@ impl Shape {
         }
     }
 
-    fn registers(
-        layout: Layout,
-        cpu: Option<Identity>,
-        is_linux: bool,
-        vm: &VmFd,
-        cpuid: &mut Cpuid,
-    ) -> Result<Self> {
+    fn registers(layout: Layout, cpu: Option<Identity>, cpuid: &mut Cpuid) -> Self {
         let vendor = layout.vendor();
         let is_foreign = host_vendor() != Some(vendor);
         if is_foreign {
@@ -217,52 +228,57 @@ impl Shape {
             cpuid.impersonate(identity);
         }
         cpuid.advertise(&layout);
-
-        let registers = layout
-            .msr_ranges()
-            .iter()
-            .map(|msrs| (msrs, MsrFilterRangeFlags::all()));
-        let aliases = rdpmc::aliases(is_linux)
-            .iter()
-            .map(|msrs| (msrs, MsrFilterRangeFlags::READ));
-        filter_msrs(vm, registers.chain(aliases))?;
-        Ok(Self::Registers {
+        Self::Registers {
             is_intel_on_amd: is_foreign && vendor == Vendor::Intel,
             layout,
-        })
+        }
     }
 
-    fn paravirt(counters: u8, can_trace: bool, vm: &VmFd, cpuid: &mut Cpuid) -> Result<Self> {
+    fn paravirt(counters: u8, can_trace: bool, cpuid: &mut Cpuid) -> Self {
         cpuid.advertise_paravirt(counters, can_trace);
-        filter_msrs(
-            vm,
-            [(&(DOORBELL..=DOORBELL), MsrFilterRangeFlags::WRITE)].into_iter(),
-        )?;
-        let vendor = host::vendor();
-        Ok(Self::Paravirt {
+        Self::Paravirt {
+            vendor: host::vendor(),
             counters,
-            vendor,
             can_trace,
-        })
+        }
     }
-}
 
-/// Makes these accesses to these registers exit to us.
-fn filter_msrs<'a>(
-    vm: &VmFd,
-    trapped: impl Iterator<Item = (&'a RangeInclusive<u32>, MsrFilterRangeFlags)>,
-) -> Result<()> {
-    // A clear bit makes an exit. KVM reads the bitmap in whole longs.
-    const ALL_EXIT: [u8; 8] = [0; 8];
-    let ranges: Vec<_> = trapped
-        .map(|(msrs, flags)| MsrFilterRange {
-            flags,
-            base: *msrs.start(),
-            msr_count: msrs.end() - msrs.start() + 1,
-            bitmap: &ALL_EXIT,
-        })
-        .collect();
-    enable_cap(vm, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER)
-        .and_then(|()| vm.set_msr_filter(MsrFilterDefaultAction::ALLOW, &ranges))
-        .context("trap the PMU's registers")
+    /// Makes the accesses to its registers exit to us, but for those that the module must see first.
+    fn filter_msrs(&self, vm: &VmFd, is_linux: bool, has_fast_path: bool) -> Result<()> {
+        let mut plan = Plan::default();
+        let trapped = match *self {
+            Self::Registers { layout, .. } => {
+                if has_fast_path {
+                    Vpmu::new(layout, Box::new(Exact)).write_rules(&mut plan, is_linux);
+                }
+                let flagged = |ranges: &'static [RangeInclusive<u32>], flags| {
+                    ranges.iter().map(move |msrs| (msrs.clone(), flags))
+                };
+                let registers = flagged(layout.msr_ranges(), MsrFilterRangeFlags::all());
+                let aliases = flagged(rdpmc::aliases(is_linux), MsrFilterRangeFlags::READ);
+                registers.chain(aliases).collect()
+            }
+            Self::Paravirt { .. } if has_fast_path => Vec::new(),
+            Self::Paravirt { .. } => vec![(DOORBELL..=DOORBELL, MsrFilterRangeFlags::WRITE)],
+        };
+        // A clear bit makes an exit. KVM reads the bitmap in whole longs.
+        let bitmaps = Vec::from_iter(trapped.iter().map(|(msrs, _)| {
+            let covered = msrs.clone().filter(|&msr| plan.covers(msr));
+            covered
+                .fold(0u64, |bits, msr| bits | 1 << (msr - msrs.start()))
+                .to_le_bytes()
+        }));
+        let ranges = trapped
+            .iter()
+            .zip(&bitmaps)
+            .map(|((msrs, flags), bitmap)| MsrFilterRange {
+                flags: *flags,
+                base: *msrs.start(),
+                msr_count: msrs.end() - msrs.start() + 1,
+                bitmap,
+            });
+        host::exit_on_filtered_msrs(vm)?;
+        vm.set_msr_filter(MsrFilterDefaultAction::ALLOW, &Vec::from_iter(ranges))
+            .context("trap the PMU's registers")
+    }
 }

@@ -3,11 +3,12 @@
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 use vpmu_core::paravirt::{self, GuestRam, Paravirt};
-use vpmu_core::{Allowance, Consumption, Fault, Followed, Loss, Rings, Source, Vpmu};
+use vpmu_core::{Allowance, Consumption, Fault, Followed, Loss, Plan, Rings, Served, Source, Vpmu};
 
 use crate::error::Result;
+use crate::fast_path::FastPath;
 use crate::pmi::PmiSink;
 
 /// One vCPU's PMU, as a snapshot keeps it.
@@ -56,6 +57,9 @@ pub(crate) trait Engine: Followed {
     fn source(&mut self) -> &mut dyn Source;
     fn save(&mut self, cstar: u64) -> Saved;
     fn restore(&mut self, saved: &Saved, now: Instant) -> Result<(), Fault>;
+    fn write_rules(&mut self, plan: &mut Plan, is_linux: bool);
+    fn hand_over(&mut self, path: &mut FastPath, now: Instant);
+    fn take_back(&mut self, path: &mut FastPath) -> Served;
 }
 
 impl Engine for Vpmu {
@@ -121,6 +125,18 @@ impl Engine for Vpmu {
             Saved::Paravirt(_) => Err(Fault),
         }
     }
+
+    fn write_rules(&mut self, plan: &mut Plan, is_linux: bool) {
+        self.write_rules(plan, is_linux);
+    }
+
+    fn hand_over(&mut self, path: &mut FastPath, now: Instant) {
+        self.hand_over(&mut path.planner, &mut path.plan, now);
+    }
+
+    fn take_back(&mut self, path: &mut FastPath) -> Served {
+        self.take_back(&mut path.planner, &mut path.plan)
+    }
 }
 
 impl Engine for Paravirt<Ram<'_>> {
@@ -174,6 +190,18 @@ impl Engine for Paravirt<Ram<'_>> {
             Saved::Registers { .. } => Err(Fault),
         }
     }
+
+    fn write_rules(&mut self, plan: &mut Plan, _: bool) {
+        self.write_rules(plan);
+    }
+
+    fn hand_over(&mut self, path: &mut FastPath, now: Instant) {
+        self.hand_over(&mut path.planner, &mut path.plan, now);
+    }
+
+    fn take_back(&mut self, path: &mut FastPath) -> Served {
+        self.take_back(&mut path.planner, &mut path.plan)
+    }
 }
 
 pub(crate) struct Ram<'a>(pub(crate) &'a GuestMemoryMmap);
@@ -185,6 +213,11 @@ impl GuestRam for Ram<'_> {
 
     fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Fault> {
         (self.0.write_slice(bytes, GuestAddress(address))).or(Err(Fault))
+    }
+
+    fn host_address(&self, address: u64) -> Option<usize> {
+        let page = self.0.get_slice(GuestAddress(address), 4096).ok()?;
+        Some(page.ptr_guard_mut().as_ptr() as usize)
     }
 }
 

@@ -29,6 +29,12 @@ pub enum Error {
          is off; leave model= out"
     )]
     NoNative,
+    #[error(
+        "KVM's mediated vPMU needs the whole PMU, and the host has a perf event that counts in \
+         guests; end the VMs with source=hardware and any profiler, and turn off \
+         kernel.nmi_watchdog, or leave model= out"
+    )]
+    PmuInUse,
     #[error("model=native can have {0:?} counters on this host; take one of those")]
     NativeCounters(Vec<u8>),
     #[error(

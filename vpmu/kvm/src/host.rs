@@ -2,7 +2,10 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, kvm_enable_cap};
+use kvm_bindings::{
+    KVM_CAP_PMU_CAPABILITY, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER,
+    KVM_PMU_CAP_DISABLE, kvm_enable_cap,
+};
 use kvm_ioctls::VmFd;
 use vpmu_core::Vendor;
 
@@ -33,6 +36,11 @@ pub(crate) fn disable_kvms_pmu(vm: &VmFd) -> Result<()> {
             .context("turn KVM's own PMU off")?;
     }
     Ok(())
+}
+
+pub(crate) fn exit_on_filtered_msrs(vm: &VmFd) -> Result<()> {
+    enable_cap(vm, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER)
+        .context("have KVM pass MSR accesses to user space")
 }
 
 pub(crate) fn enable_cap(vm: &VmFd, cap: u32, argument: u32) -> Result<(), kvm_ioctls::Error> {

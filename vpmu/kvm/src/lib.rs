@@ -34,6 +34,7 @@
 //! | `emulated`, `lease`, `native` | set up our PMU or KVM's own, and hold it to a lease |
 //! | `resolve`, `losses`, `backend` | fit the options to the host; log losses; open the source |
 //! | `rdpmc`, `engine`, `pmi`, `hooks` | serve RDPMC; wrap the core; deliver PMIs; patch guest text |
+//! | `fast_path`, `probe` | test the host module's fast path, with a tiny guest |
 //! | `cpu`, `vcpu`, `msr`, `cpuid`, `kick`, `host`, `error`, `options` | KVM and the CPU's rules |
 
 mod backend;
@@ -43,6 +44,7 @@ mod driver;
 mod emulated;
 mod engine;
 mod error;
+mod fast_path;
 mod follow;
 mod hooks;
 mod host;
@@ -53,6 +55,7 @@ pub mod msr;
 mod native;
 mod options;
 mod pmi;
+mod probe;
 mod rdpmc;
 mod resolve;
 mod run;
@@ -62,6 +65,7 @@ mod vm;
 pub use cpu::segment::Descriptor;
 pub use engine::VcpuPmuState;
 pub use error::Error;
+pub use fast_path::test_fast_path;
 pub use follow::{BranchSink, LastBranch};
 pub use host::linux_version;
 pub use kick::Kickable;

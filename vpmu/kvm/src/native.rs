@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use vpmu_core::{Architectural, Cpuid, EventKind, Vendor};
 use vpmu_lease::{Lease, Terms};
+use vpmu_source::is_kvms_vpmu_mediated;
 
 use crate::error::{Context, Error, Result};
 use crate::host::{self, lock};
@@ -124,6 +125,7 @@ impl Native {
         if !host::has_kvms_pmu(vm) || shapes.is_empty() {
             return Err(Error::NoNative);
         }
+        let all = shapes[0].total();
         let mut offered = Vec::from_iter(shapes.iter().map(|shape| shape.general));
         offered.sort_unstable();
         offered.dedup();
@@ -159,6 +161,12 @@ impl Native {
         }
         if options.bts == Some(false) {
             capabilities &= !LBR_FORMAT;
+        }
+        if is_kvms_vpmu_mediated() && counters.total() < all {
+            log::warn!(
+                "with fewer than the host's {all} counters, KVM's mediated vPMU exits at each RDPMC \
+                 and at each access to the global registers; leave out counters=, or raise the quota"
+            );
         }
         counters.describe(cpuid, vendor);
         let native = Self {

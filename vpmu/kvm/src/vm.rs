@@ -11,7 +11,7 @@ use vpmu_lease::protocol::NoticeKind;
 use vpmu_lease::{Introspect, Lease};
 
 use crate::emulated::{EmulatedPmu, Shape};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::follow::{self, LastBranch};
 use crate::hooks::{self, Hooks, SavedHook};
 use crate::lease::{LeaseStatus, VmLease};
@@ -100,6 +100,12 @@ impl VmPmu {
         pmu.lease =
             (config.lease).map(|lease| VmLease::new(lease, config.vcpus, pmu.native.clone()));
         Ok(pmu)
+    }
+
+    /// What it means that `KVM_CREATE_VCPU` has failed, if the vPMU is the cause.
+    pub fn explain_failed_vcpu(&self, error: kvm_ioctls::Error) -> Option<Error> {
+        let is_mediated = self.native.is_some() && vpmu_source::is_kvms_vpmu_mediated();
+        (is_mediated && error.errno() == libc::EBUSY).then_some(Error::PmuInUse)
     }
 
     /// Sets a new vCPU's MSRs. Call it after its CPUID and IA32_MISC_ENABLE have been set.

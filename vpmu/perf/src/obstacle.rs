@@ -20,18 +20,22 @@ pub enum Obstacle {
     MediatedVpmu,
 }
 
+/// Whether KVM passes the whole PMU through to each VM that has KVM's own vPMU.
+pub fn is_kvms_vpmu_mediated() -> bool {
+    ["kvm_intel", "kvm_amd"].iter().any(|module| {
+        let path = format!("/sys/module/{module}/parameters/enable_mediated_pmu");
+        fs::read(path).is_ok_and(|value| value.starts_with(b"Y"))
+    })
+}
+
 impl Obstacle {
     /// The obstacle that `error` holds, or that explains this failure to open an event.
     pub fn of(error: &io::Error) -> Option<Self> {
         if let Some(inner) = error.get_ref() {
             return inner.downcast_ref().copied();
         }
-        let is_on = |module| {
-            let path = format!("/sys/module/{module}/parameters/enable_mediated_pmu");
-            fs::read(path).is_ok_and(|value| value.starts_with(b"Y"))
-        };
         let is_unsupported = error.raw_os_error() == Some(libc::EOPNOTSUPP);
-        (is_unsupported && ["kvm_intel", "kvm_amd"].iter().any(is_on)).then_some(Self::MediatedVpmu)
+        (is_unsupported && is_kvms_vpmu_mediated()).then_some(Self::MediatedVpmu)
     }
 }
 

@@ -14,9 +14,12 @@ mod timer;
 pub use clock::{Activity, Clock};
 pub use exact::Exact;
 pub use hardware::{BorrowRequest, Borrowed, Error, Hardware, HostPmu, host_vendor, lend};
-pub use module::{Attachment, HostModule, Reserved, Switch, SwitchCounter, SwitchKind, SwitchRing};
+pub use module::{
+    Attachment, HostModule, Reserved, ServeError, SharedPlan, Switch, SwitchCounter, SwitchKind,
+    SwitchRing,
+};
 pub use timer::WakeTimer;
-pub use vpmu_perf::Obstacle;
+pub use vpmu_perf::{Obstacle, is_kvms_vpmu_mediated};
 
 /// The former name of [`BorrowRequest`].
 #[deprecated(note = "renamed to `BorrowRequest`")]

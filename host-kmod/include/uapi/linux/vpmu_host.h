@@ -64,11 +64,22 @@ struct vpmu_host_exit_name {
 	char name[36];		/* out: as KVM's tracepoint has it */
 };
 
+struct vpmu_host_serve {
+	__u32 size;
+	__u32 flags;
+	__u32 version;		/* VPMU_PLAN_VERSION */
+	__u32 map_size;		/* out: the length to map at VPMU_HOST_PLAN_OFFSET */
+	__u64 now_ns;		/* out: the plan's clock */
+};
+
+#define VPMU_HOST_PLAN_OFFSET	0x10000000
+
 #define VPMU_HOST_ATTACH	_IO(0xbd, 0x40)
 #define VPMU_HOST_RESERVE	_IO(0xbd, 0x41)
 #define VPMU_HOST_PROBE		_IO(0xbd, 0x42)
 #define VPMU_HOST_PROGRAM	_IO(0xbd, 0x43)
 #define VPMU_HOST_EXIT_NAME	_IO(0xbd, 0x44)
+#define VPMU_HOST_SERVE		_IO(0xbd, 0x45)
 
 /* As of the last return from KVM_RUN, or switch. Programming the counter clears it all. */
 struct vpmu_host_counter {

@@ -1,4 +1,4 @@
-//! `tallyvm doctor`: what this host can do, and the command that mends each lack.
+//! `tallyvm doctor`: what this host can do, and how to fix what is missing.
 
 mod verify;
 
@@ -69,7 +69,7 @@ fn failed(error: impl Into<anyhow::Error>) -> Finding {
     let message = format!("{:#}", error.into());
     match message.split_once("; ") {
         Some((cause, remedy)) => lacking(cause, remedy),
-        None => lacking(message, "mend that, and run `tallyvm doctor` again"),
+        None => lacking(message, "fix that, and run `tallyvm doctor` again"),
     }
 }
 
@@ -108,6 +108,8 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
         ),
         ("file-sharing", check_sharing()),
         ("cpu-model", check_cpu_model(needs_lab)),
+        ("fast-path", check_fast_path(!needs_perf)),
+        ("kvm-vpmu", check_kvms_vpmu()),
     ]
     .map(|(name, finding)| Check { name, finding });
 
@@ -170,6 +172,23 @@ fn check_module(reservable: io::Result<u8>) -> Finding {
             "load KVM, and check that `ulimit -l` is at least 1024",
         ),
     }
+}
+
+fn check_fast_path(has_module: bool) -> Finding {
+    match has_module.then(host::fast_path_lack) {
+        None => fine("off; it needs counters from the host's module"),
+        Some(None) => fine("on: the host's module serves PMU accesses in the kernel"),
+        Some(Some(why)) => failed(anyhow::anyhow!(why)),
+    }
+}
+
+fn check_kvms_vpmu() -> Finding {
+    fine(match vpmu_perf::is_kvms_vpmu_mediated() {
+        true => {
+            "mediated: model=native passes the PMU through, and cannot run beside source=hardware"
+        }
+        false => "not mediated: model=native is emulated, and can run beside the other models",
+    })
 }
 
 fn check_counters(needs_perf: bool) -> Finding {

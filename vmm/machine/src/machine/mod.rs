@@ -85,7 +85,7 @@ impl Processors {
         // With KVM's made-up revision, Linux would work round errata that the host has fixed.
         let microcode = msr::feature(kvm, MSR_MICROCODE_REVISION)?;
         let create = |id| {
-            let vcpu = vcpu::create(vm, id, &cpuid::for_vcpu(&cpuid, id, config.cpus)?)?;
+            let vcpu = vcpu::create(vm, id, &cpuid::for_vcpu(&cpuid, id, config.cpus)?, &pmu)?;
             if microcode != 0 {
                 msr::set(&vcpu, MSR_MICROCODE_REVISION, microcode)?;
             }

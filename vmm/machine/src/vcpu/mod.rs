@@ -5,7 +5,7 @@ mod control;
 use kvm_bindings::CpuId;
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use tallyvm_jail::Role;
-use vpmu_kvm::{Entry, Handling, Kickable, VcpuPmu, VcpuPmuState, msr};
+use vpmu_kvm::{Entry, Handling, Kickable, VcpuPmu, VcpuPmuState, VmPmu, msr};
 
 use crate::board::Board;
 use crate::ending::Exit;
@@ -28,8 +28,11 @@ const FIRMWARE_MSRS: [(u32, u64); 2] = [
 /// before Linux 6.7 would cost the host one.
 const HWCR: (u32, u64) = (0xc001_0015, 1 << 24);
 
-pub(crate) fn create(vm: &VmFd, id: u8, cpuid: &CpuId) -> Result<VcpuFd> {
-    let vcpu = vm.create_vcpu(id.into()).context("create a vCPU")?;
+pub(crate) fn create(vm: &VmFd, id: u8, cpuid: &CpuId, pmu: &VmPmu) -> Result<VcpuFd> {
+    let vcpu = match vm.create_vcpu(id.into()) {
+        Err(error) if let Some(cause) = pmu.explain_failed_vcpu(error) => return Err(cause.into()),
+        outcome => outcome.context("create a vCPU")?,
+    };
     vcpu.set_cpuid2(cpuid).context("set a vCPU's CPUID")?;
     let hwcr = (vpmu_kvm::linux_version() >= (6, 7)).then_some(HWCR);
     for (index, data) in FIRMWARE_MSRS.into_iter().chain(hwcr) {

@@ -5,7 +5,7 @@
 use std::ops::RangeInclusive;
 
 use super::select::EventSelect;
-use super::{Fault, Model, index_from};
+use super::{Fault, Model, Role, index_from};
 use crate::bank::Bank;
 use crate::event::{Architectural, Vendor};
 use crate::layout::{CounterId, Layout};
@@ -87,6 +87,17 @@ impl Amd {
 }
 
 impl Model for Amd {
+    fn role(&self, msr: u32) -> Option<Role> {
+        Some(match self.decode(msr).ok()? {
+            Register::Select(index) => Role::Select(CounterId::General(index), 1),
+            Register::Counter(index) => Role::Counter(CounterId::General(index), u64::MAX),
+            Register::GlobalControl => Role::GlobalControl,
+            Register::GlobalStatus => Role::GlobalStatus,
+            Register::StatusClear => Role::StatusClear(u64::MAX),
+            Register::StatusSet => return None,
+        })
+    }
+
     fn read(&self, bank: &Bank, _: &BranchStore, msr: u32) -> Result<u64, Fault> {
         Ok(match self.decode(msr)? {
             Register::Select(index) => self.selects[usize::from(index)].0,

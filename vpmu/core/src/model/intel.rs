@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::select::EventSelect;
-use super::{Fault, Model, index_from};
+use super::{Fault, Model, Role, index_from};
 use crate::bank::{Bank, COUNTER_MASK, Program};
 use crate::event::{Architectural, Event, EventKind, Rings, Vendor};
 use crate::layout::{CounterId, Layout};
@@ -173,6 +173,19 @@ impl Intel {
 }
 
 impl Model for Intel {
+    fn role(&self, msr: u32) -> Option<Role> {
+        Some(match self.decode(msr).ok()? {
+            Register::Select(index) => Role::Select(CounterId::General(index), 1),
+            Register::NarrowCounter(id) => Role::NarrowCounter(id),
+            Register::Counter(id) => Role::Counter(id, COUNTER_MASK),
+            Register::FixedControl => Role::Select(CounterId::Fixed(0), self.layout.fixed),
+            Register::GlobalControl => Role::GlobalControl,
+            Register::GlobalStatus => Role::GlobalStatus,
+            Register::StatusClear => Role::StatusClear(self.counter_bits | OTHER_STATUS),
+            Register::DebugControl | Register::DebugStore | Register::Capabilities => return None,
+        })
+    }
+
     fn read(&self, bank: &Bank, store: &BranchStore, msr: u32) -> Result<u64, Fault> {
         Ok(match self.decode(msr)? {
             Register::Select(index) => self.selects[usize::from(index)].0,
@@ -258,9 +271,7 @@ impl Model for Intel {
         }
     }
 
-    fn interrupting(&self, bank: &mut Bank) {
-        if self.debug_control.contains(DebugControl::FREEZE_ON_PMI) {
-            bank.enable(0);
-        }
+    fn freezes_on_pmi(&self) -> bool {
+        self.debug_control.contains(DebugControl::FREEZE_ON_PMI)
     }
 }

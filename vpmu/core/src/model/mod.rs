@@ -13,7 +13,24 @@ use crate::store::BranchStore;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fault;
 
+/// What a register is, to a [plan](crate::plan).
+pub(crate) enum Role {
+    /// With the bits that a write may have.
+    Counter(CounterId, u64),
+    /// A write takes 32 bits, and extends their sign.
+    NarrowCounter(CounterId),
+    /// It programs so many counters, from this one on.
+    Select(CounterId, u8),
+    GlobalControl,
+    GlobalStatus,
+    /// With the bits that a write may have.
+    StatusClear(u64),
+}
+
 pub(crate) trait Model {
+    /// `None` for a register that the host's module is not to serve.
+    fn role(&self, msr: u32) -> Option<Role>;
+
     fn read(&self, bank: &Bank, store: &BranchStore, msr: u32) -> Result<u64, Fault>;
 
     fn write(
@@ -30,8 +47,10 @@ pub(crate) trait Model {
     /// The counter that RDPMC means by this index, were the PMU to have it.
     fn rdpmc_counter(&self, index: u32) -> Option<CounterId>;
 
-    /// The PMU is raising its interrupt.
-    fn interrupting(&self, _: &mut Bank) {}
+    /// Whether a PMI clears the global control.
+    fn freezes_on_pmi(&self) -> bool {
+        false
+    }
 }
 
 pub(crate) fn new(layout: Layout) -> Box<dyn Model> {

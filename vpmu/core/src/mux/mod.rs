@@ -3,6 +3,7 @@
 //! Each distinct event is a stream with a total that only grows. A stream keeps its meter
 //! when the guest stops counting, so that the next start costs no system call.
 
+mod loan;
 mod stream;
 
 use std::time::{Duration, Instant};
@@ -13,12 +14,15 @@ use crate::follow::Retired;
 use crate::loss::{LossKind, Losses};
 use crate::paravirt::MAX_COUNTERS;
 use crate::source::{Meter, NO_ALARM, Refusal, Source};
+pub(crate) use loan::Loan;
 use stream::{MeterState, Stream};
 
 /// How often the events that wait for a counter get one.
 const TURN: Duration = Duration::from_millis(8);
 /// How often meters are checked for theft, and idle ones aged.
 const SWEEP: Duration = Duration::from_millis(100);
+/// The same under a plan. Each sweep then costs a return to user space, and the module sees a theft.
+const SWEEP_UNDER_A_PLAN: Duration = Duration::from_millis(500);
 /// Bounds what a guest that cycles through events can make us hold. Those that are active and
 /// those that are about to be must fit.
 const MAX_STREAMS: usize = 2 * MAX_COUNTERS as usize;
@@ -39,6 +43,7 @@ pub(crate) struct Multiplexer {
     next_sweep: Option<Instant>,
     /// Whether the guest may have run since the active streams were read.
     is_stale: bool,
+    pub(crate) has_plan: bool,
     pub(crate) losses: Losses,
     pub(crate) gate: Gate,
 }
@@ -54,6 +59,7 @@ impl Multiplexer {
             next_turn: None,
             next_sweep: None,
             is_stale: false,
+            has_plan: false,
             losses: Losses::default(),
             gate: Gate::default(),
         }
@@ -353,7 +359,13 @@ impl Multiplexer {
             self.next_sweep = None;
             return None;
         }
-        let sweep = *self.next_sweep.get_or_insert_with(|| now + SWEEP);
+        let sweep = *self.next_sweep.get_or_insert_with(|| {
+            let is_starved = |it: &Stream| matches!(it.meter, MeterState::Starved);
+            match self.has_plan && !self.streams.iter().any(is_starved) {
+                true => now + SWEEP_UNDER_A_PLAN,
+                false => now + SWEEP,
+            }
+        });
         Some(match self.contended_since {
             Some(_) => sweep.min(*self.next_turn.get_or_insert_with(|| now + TURN)),
             None => sweep,

@@ -77,6 +77,13 @@ impl Stream {
         matches!(self.meter, MeterState::Metered { .. })
     }
 
+    pub(super) fn slot(&self) -> Option<u8> {
+        match &self.meter {
+            MeterState::Metered { meter, .. } => meter.slot(),
+            _ => None,
+        }
+    }
+
     pub(super) fn is_waiting(&self) -> bool {
         self.active && matches!(self.meter, MeterState::Waiting)
     }

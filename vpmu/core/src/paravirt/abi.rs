@@ -14,8 +14,17 @@ pub(super) const PAGE_SIZE: u64 = 4096;
 pub(super) const INTERRUPTED: u64 = 0;
 pub(super) const READINGS: u64 = 8;
 pub(super) const TRACE_READING: u64 = READINGS + MAX_COUNTERS as u64 * size_of::<Reading>() as u64;
+pub(super) const RELOADS: u64 = TRACE_READING + size_of::<TraceReading>() as u64;
+pub(super) const DUES: u64 = RELOADS + 8 * MAX_COUNTERS as u64;
 pub(super) const COMMANDS: u64 = 1024;
 pub(super) const COMMANDS_SIZE: usize = (PAGE_SIZE - COMMANDS) as usize;
+
+/// In ECX of the second leaf.
+pub(crate) const CAN_RELOAD: u32 = 2;
+
+/// At [`INTERRUPTED`].
+pub(super) const PAUSED: u64 = 1;
+pub(super) const RELOADED: u64 = 2;
 
 const RESUME: u64 = 1;
 const ALIGNMENT: usize = 8;
@@ -24,6 +33,7 @@ const PROBE: u16 = 1;
 const START: u16 = 2;
 const STOP: u16 = 3;
 const TRACE: u16 = 4;
+const START_RELOADING: u16 = 5;
 
 /// A branch's source and target.
 pub(super) const RECORD_SIZE: u64 = 16;
@@ -103,7 +113,8 @@ pub(super) struct TraceReading {
 
 pub(super) enum Command<'a> {
     Probe(EventName),
-    Start(Start),
+    /// With whether the page has its next periods.
+    Start(Start, bool),
     Stop(Stop),
     Trace(Trace, &'a [Span]),
 }
@@ -166,7 +177,7 @@ fn parse(bytes: &[u8]) -> Result<Command<'_>, Refusal> {
     let (head, body) = prefix::<Head>(bytes)?;
     Ok(match head.kind {
         PROBE => Command::Probe(prefix(body)?.0),
-        START => Command::Start(prefix(body)?.0),
+        START | START_RELOADING => Command::Start(prefix(body)?.0, head.kind == START_RELOADING),
         STOP => Command::Stop(prefix(body)?.0),
         TRACE => {
             let (trace, spans) = prefix(body)?;
@@ -187,6 +198,11 @@ pub(super) fn rings(bits: u32) -> Result<Rings, Refusal> {
 }
 
 impl EventName {
+    /// Its group and value as a choice of a plan. It must have been decoded.
+    pub(super) fn as_choice(self) -> (u32, u64) {
+        (self.kind << 8 | self.rings, self.config)
+    }
+
     /// Raw events are `vendor`'s.
     pub(super) fn decode(self, vendor: Vendor) -> Result<Event, Refusal> {
         let rings = Some(rings(self.rings)?)
@@ -245,6 +261,12 @@ mod tests {
             ("VPMU_PV_PROBE", PROBE.into()),
             ("VPMU_PV_START", START.into()),
             ("VPMU_PV_STOP", STOP.into()),
+            ("VPMU_PV_START_RELOADING", START_RELOADING.into()),
+            ("VPMU_PV_CAN_RELOAD", CAN_RELOAD.into()),
+            ("VPMU_PV_PAUSED", PAUSED),
+            ("VPMU_PV_RELOADED", RELOADED),
+            ("offsetof(struct vpmu_pv_page, reloads)", RELOADS),
+            ("offsetof(struct vpmu_pv_page, dues)", DUES),
             ("VPMU_PV_UNKNOWN", Refusal::Unknown as u64),
             ("VPMU_PV_INVALID", Refusal::Invalid as u64),
             ("VPMU_PV_UNSUPPORTED", Refusal::Unsupported as u64),

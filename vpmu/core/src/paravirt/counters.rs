@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::MAX_COUNTERS;
-use super::abi::Reading;
+use super::abi::{EventName, Reading};
 use crate::event::{Event, Rings};
 use crate::follow::Retired;
 use crate::mux::{Multiplexer, StreamId};
@@ -11,7 +11,7 @@ use crate::mux::{Multiplexer, StreamId};
 /// No handler takes this long. A guest that has not resumed by then misses all further time.
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// A running vCPU's counters are read more often, so a longer gap is a stall of the host's.
-const LONGEST_GAP: Duration = Duration::from_millis(125);
+pub(super) const LONGEST_GAP: Duration = Duration::from_millis(125);
 
 #[derive(Clone, Copy)]
 pub(super) struct Program {
@@ -22,6 +22,10 @@ pub(super) struct Program {
     pub(super) period: u64,
     /// The counters without which it does not count.
     pub(super) peers: u32,
+    /// Whether the page has its next period.
+    pub(super) reloads: bool,
+    /// As the guest named its event, if the start came to us.
+    pub(super) name: Option<EventName>,
 }
 
 pub(super) struct Counters {
@@ -34,7 +38,7 @@ pub(super) struct Counters {
     /// The running counters whose events have no meter, and those that have and whose peers have too.
     unmetered: u32,
     metered: u32,
-    advanced_at: Option<Instant>,
+    pub(super) advanced_at: Option<Instant>,
     /// From an interrupt until the guest has handled it, so that a handler cannot cause the next.
     pub(super) are_paused: bool,
     paused_for: Duration,
@@ -94,7 +98,7 @@ impl Counters {
             .filter_map(|(_, program)| program.stream.and(program.event))
     }
 
-    fn running(&self) -> impl Iterator<Item = (usize, &Program)> {
+    pub(super) fn running(&self) -> impl Iterator<Item = (usize, &Program)> {
         let programs = self.programs[..self.len].iter().enumerate();
         programs.filter_map(|(index, program)| Some((index, program.as_ref()?)))
     }
@@ -178,11 +182,14 @@ impl Counters {
         }
     }
 
+    /// The counters that have reached their periods.
+    pub(super) fn due(&self) -> impl Iterator<Item = (usize, &Program)> {
+        (self.running())
+            .filter(|(index, it)| (1..=self.readings[*index].count).contains(&it.period))
+    }
+
     pub(super) fn wants_interrupt(&self) -> bool {
-        let is_due = |(index, program): (usize, &Program)| {
-            (1..=self.readings[index].count).contains(&program.period)
-        };
-        !self.are_paused && self.running().any(is_due)
+        !self.are_paused && self.due().next().is_some()
     }
 
     /// For each counter that is counting towards an interrupt: its stream, and how many more events it takes.

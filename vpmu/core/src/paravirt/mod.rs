@@ -5,6 +5,8 @@
 
 pub(crate) mod abi;
 mod counters;
+mod interrupt;
+mod plan;
 mod saved;
 mod trace;
 
@@ -21,7 +23,7 @@ use crate::model::Fault;
 use crate::mux::Multiplexer;
 use crate::source::Source;
 use abi::{Batch, Command, Doorbell, Refusal};
-use counters::{Counters, Program};
+use counters::{Counters, LONGEST_GAP, Program};
 pub use saved::Saved;
 use trace::Trace;
 
@@ -37,6 +39,11 @@ pub trait GuestRam {
 
     /// Copies to it.
     fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Fault>;
+
+    /// Where this process has the page at `address`. A [`Plan`](crate::Plan) needs that.
+    fn host_address(&self, _address: u64) -> Option<usize> {
+        None
+    }
 }
 
 /// One vCPU's PMU. Every method is for that vCPU's thread, between two runs of the guest.
@@ -188,21 +195,11 @@ impl<R: GuestRam> Paravirt<R> {
         };
         let retry = match verdict {
             Verdict::Wait(until) => until,
-            Verdict::Raise => {
-                self.counters.advance(&mut self.mux, now);
-                self.counters.are_paused = true;
-                // A page that has left the guest's RAM is the guest's own loss.
-                let _ = self.publish();
-                let _ = self
-                    .ram
-                    .write(self.page + abi::INTERRUPTED, &1u64.to_le_bytes());
-                let delivery = nmi.raise()?;
-                if !is_full {
-                    self.limiter.raised(now, delivery);
-                }
-                None
-            }
+            Verdict::Raise => self.interrupt(now, is_full, nmi).map(|()| None)?,
         };
+        // Under a plan, sweeps are too rare to time a pause.
+        let watch = (self.counters.are_paused && self.mux.has_plan).then(|| now + LONGEST_GAP);
+        let retry = retry.into_iter().chain(watch).min();
         self.mux.set_alarms(self.counters.distances());
         self.mux.gate.charge(self.counters.admitted.into(), now);
         Ok(retry.into_iter().chain(self.mux.next_tick(now)).min())
@@ -283,7 +280,7 @@ fn execute(
             let is_countable = mux.gate.offers(event, &mut mux.losses) && mux.can_count(event);
             is_countable.then_some(()).ok_or(Refusal::Unsupported)
         }
-        Command::Start(start) => {
+        Command::Start(start, reloads) => {
             let event = start.event.decode(vendor);
             let bit = 1u32.checked_shl(start.counter).unwrap_or(u32::MAX);
             if (bit | start.peers) & absent != 0 || event == Err(Refusal::Invalid) {
@@ -294,6 +291,8 @@ fn execute(
                 stream: None,
                 period: start.period,
                 peers: start.peers,
+                name: Some(start.event),
+                reloads,
             };
             counters.start(start.counter as usize, program);
             Ok(())

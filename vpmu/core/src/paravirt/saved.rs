@@ -34,6 +34,8 @@ struct SavedProgram {
     event: Option<String>,
     period: u64,
     peers: u32,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    reloads: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,6 +57,7 @@ impl<R: GuestRam> Paravirt<R> {
                 event: program.event.map(|event| event.to_string()),
                 period: program.period,
                 peers: program.peers,
+                reloads: program.reloads,
             }),
             count: reading.count,
             counted_ns: reading.counted_ns,
@@ -93,6 +96,8 @@ impl<R: GuestRam> Paravirt<R> {
                     stream: None,
                     period: program.period,
                     peers: program.peers,
+                    reloads: program.reloads,
+                    name: None,
                 });
             }
             counters.readings[index] = Reading {

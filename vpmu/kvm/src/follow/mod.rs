@@ -148,6 +148,11 @@ impl<'a> Follower<'a> {
         }
     }
 
+    /// Whether no ring is being followed.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.wanted.all().is_empty()
+    }
+
     pub(crate) fn take_was_sampled(&mut self) -> bool {
         std::mem::take(&mut self.was_sampled)
     }

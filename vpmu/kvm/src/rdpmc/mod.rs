@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use vm_memory::GuestMemoryMmap;
-use vpmu_core::Rings;
+use vpmu_core::{Layout, Rings};
 use vpmu_guest::LinearAddress;
 
 use crate::cpu::{Cpu, Frame, GENERAL_PROTECTION};
@@ -40,7 +40,7 @@ const LINUX_RECHECK: Duration = Duration::from_millis(50);
 /// numbers, and gives RDPMC no others; of other guests we cannot know that.
 pub(crate) fn aliases(is_linux: bool) -> &'static [RangeInclusive<u32>] {
     match is_linux {
-        true => &[0..=7, 0x4000_0000..=0x4000_0002],
+        true => Layout::RDPMC_INDICES,
         false => &[],
     }
 }

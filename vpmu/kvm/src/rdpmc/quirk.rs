@@ -3,9 +3,8 @@
 //! RDPMC then reads zero, and no fault tells us of it. The host's module fixes that. Without it,
 //! we can still find a Linux kernel's own RDPMCs and make them RDMSRs beforehand.
 
-use kvm_bindings::{kvm_regs, kvm_userspace_memory_region};
 use kvm_ioctls::{Kvm, VcpuExit};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+use vm_memory::GuestMemoryMmap;
 use vpmu_core::Vendor;
 use vpmu_guest::{AddressSpace, LinearAddress, PagingRegisters};
 
@@ -14,6 +13,7 @@ use crate::cpu::segment;
 use crate::error::{Context, Result};
 use crate::hooks::{self, Hooks};
 use crate::host;
+use crate::probe::ProbeGuest;
 use crate::vcpu::Vcpu;
 
 const PAGE: usize = 4096;
@@ -30,40 +30,11 @@ const NEXT_INSTRUCTIONS: [&[u8]; 3] = [
 /// On an older kernel it runs a tiny guest to find out, since many have the fix backported.
 pub fn kvm_answers_rdpmc(kvm: &Kvm) -> Result<bool> {
     const OUT: [u8; 2] = [0xe6, 0x80];
-    const RAM: usize = 64 << 10;
     if host::vendor() != Vendor::Amd || host::linux_version() >= (6, 9) {
         return Ok(false);
     }
-    let memory =
-        GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), RAM)]).context("map RAM")?;
-    let vm = kvm.create_vm().context("create a VM")?;
-    let region = kvm_userspace_memory_region {
-        memory_size: RAM as u64,
-        userspace_addr: memory
-            .get_host_address(GuestAddress(0))
-            .context("map RAM")? as u64,
-        ..Default::default()
-    };
-    #[allow(unsafe_code)]
-    // SAFETY: the memory is dropped after the VM and its vCPU.
-    unsafe { vm.set_user_memory_region(region) }.context("give a guest its RAM")?;
-    host::disable_kvms_pmu(&vm)?;
-    // The vector table is zeros, so a fault leads to the HLT.
-    let code = [(0, &[0xf4][..]), (0x1000, &[RDPMC, OUT].concat())];
-    for (address, bytes) in code {
-        (memory.write_slice(bytes, GuestAddress(address))).context("write to a guest")?;
-    }
-    let mut vcpu = vm.create_vcpu(0).context("create a vCPU")?;
-    let mut sregs = vcpu.sregs()?;
-    (sregs.cs.base, sregs.cs.selector) = (0, 0);
-    let regs = kvm_regs {
-        rip: 0x1000,
-        rflags: 2,
-        ..Default::default()
-    };
-    (vcpu.set_sregs(&sregs).and_then(|()| vcpu.set_regs(&regs)))
-        .context("set a vCPU's registers")?;
-    let exit = vcpu.run().context("try RDPMC")?;
+    let mut guest = ProbeGuest::new(kvm, &[RDPMC, OUT].concat())?;
+    let exit = guest.vcpu.run().context("try RDPMC")?;
     Ok(matches!(exit, VcpuExit::IoOut(..)))
 }
 

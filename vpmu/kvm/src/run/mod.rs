@@ -99,6 +99,8 @@ impl<'a> VcpuPmu<'a> {
 
     #[inline]
     fn prepare(&mut self, vcpu: &mut dyn Vcpu) -> Result<Entry> {
+        // The VMM may not have run the guest after all.
+        self.driver.iter_mut().for_each(Driver::take_back);
         self.finish(vcpu)?;
         self.last_exit = None;
         let prepared = match &mut self.driver {
@@ -110,7 +112,12 @@ impl<'a> VcpuPmu<'a> {
         }
         let driver = self.driver.as_mut();
         match (self.follower).prepare(vcpu, &mut self.passage, driver, prepared.has_sent_pmi)? {
-            Next::Enter => Ok(Entry::Run),
+            Next::Enter => {
+                if let (Some(driver), true) = (&mut self.driver, self.follower.is_idle()) {
+                    driver.hand_over();
+                }
+                Ok(Entry::Run)
+            }
             Next::Again => Ok(Entry::Again),
             Next::AtHook(hook) => self.follower_at_hook(vcpu, hook).map(|()| Entry::Again),
         }
@@ -189,7 +196,7 @@ impl<'a> VcpuPmu<'a> {
             (Cause::PmuRegister | Cause::Debug(_) | Cause::Other, _) => {}
         }
         match &mut self.rdpmc {
-            Some(rdpmc) => rdpmc.maintain(vcpu, cause == Cause::PmuRegister, driver.entered_at),
+            Some(rdpmc) => rdpmc.maintain(vcpu, driver.was_touched, driver.entered_at),
             None => Ok(()),
         }
     }

@@ -1,5 +1,6 @@
 //! The host's module: reserved counters, the guest's own time, and switch records.
 
+mod plan;
 mod reserved;
 mod switches;
 mod sys;
@@ -13,6 +14,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use vpmu_core::{Architectural, EventKind, Rings};
 
+pub use plan::{ServeError, SharedPlan};
 pub use reserved::Reserved;
 pub use switches::{Switch, SwitchKind, SwitchRing};
 pub use totals::SwitchCounter;

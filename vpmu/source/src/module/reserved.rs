@@ -82,6 +82,11 @@ impl Source for Reserved {
         }))
     }
 
+    fn encode(&self, event: Event) -> Option<(u32, u64)> {
+        let encoding = self.ordinary.encode(event).ok()?;
+        Some((encoding.kind, encoding.config))
+    }
+
     fn run_time(&mut self) -> Duration {
         self.thread.guest_time()
     }
@@ -120,6 +125,10 @@ impl Meter for ReservedMeter {
         if counter.alarm.swap(alarm, Relaxed) != alarm {
             self.thread.mapping.page().rearm.store(1, Relaxed);
         }
+    }
+
+    fn slot(&self) -> Option<u8> {
+        Some(self.index as u8)
     }
 }
 

@@ -20,6 +20,7 @@ pub(super) const ARRIVES: u16 = 1;
 pub(super) const DEPARTS: u16 = 2;
 pub(super) const ENTRY: u16 = 3;
 pub(super) const EXIT: u16 = 4;
+pub(super) const PLAN_OFFSET: i64 = 0x1000_0000;
 const RING_OFFSET: usize = 4096;
 
 arguments! {
@@ -28,6 +29,7 @@ arguments! {
     Probe = 0xbd42 { event: Event }
     Program = 0xbd43 { counter: u32, reserved: u32, event: Event }
     ExitName = 0xbd44 { reason: u32, name: [u8; 36] }
+    Serve = 0xbd45 { version: u32, map_size: u32, now_ns: u64 }
 }
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes)]
@@ -144,6 +146,7 @@ mod tests {
         layout!(header, Probe = "vpmu_host_probe" after Head: event);
         layout!(header, Program = "vpmu_host_program" after Head: counter, event);
         layout!(header, ExitName = "vpmu_host_exit_name" after Head: reason, name);
+        layout!(header, Serve = "vpmu_host_serve" after Head: version, map_size, now_ns);
         layout!(header, Event = "vpmu_host_event": rings, state, config);
         layout!(header, Counter = "vpmu_host_counter":
             count, alarm, missed, overflow_ns, overflow_state);
@@ -156,6 +159,8 @@ mod tests {
             ("PROBE", Probe::CALL),
             ("PROGRAM", Program::CALL),
             ("EXIT_NAME", ExitName::CALL),
+            ("SERVE", Serve::CALL),
+            ("PLAN_OFFSET", PLAN_OFFSET as u32),
             ("GUEST", GUEST as u32),
             ("HYPERVISOR", HYPERVISOR as u32),
             ("KERNEL", Rings::KERNEL.bits().into()),

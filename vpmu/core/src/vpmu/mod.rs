@@ -1,5 +1,7 @@
 //! One vCPU's PMU: ties a model's registers to the counters, the multiplexer and the PMI limiter.
 
+mod plan;
+
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
@@ -29,6 +31,8 @@ pub struct Saved {
 /// One vCPU's PMU. Every method is for that vCPU's thread, between two runs of the guest.
 pub struct Vpmu {
     layout: Layout,
+    /// Once it has a plan.
+    selects: Vec<plan::Select>,
     model: Box<dyn Model>,
     bank: Bank,
     store: BranchStore,
@@ -47,6 +51,7 @@ impl Vpmu {
     pub fn new(layout: Layout, source: Box<dyn Source>) -> Self {
         Self {
             layout,
+            selects: Vec::new(),
             model: model::new(layout),
             bank: Bank::new(&layout),
             store: BranchStore::new(layout.branch_trace == Some(BranchTrace::Wide)),
@@ -223,7 +228,9 @@ impl Vpmu {
                 self.bank.advance(&mut self.mux);
                 self.bank.mark_signalled();
                 self.limiter.raised(now, sink.raise()?);
-                self.model.interrupting(&mut self.bank);
+                if self.model.freezes_on_pmi() {
+                    self.bank.enable(0);
+                }
                 self.reprogram();
                 Ok(None)
             }
