@@ -79,7 +79,7 @@ impl Wanted {
 struct Window {
     since_event: u64,
     is_in_shadow: bool,
-    /// A PMI is pending, which must not be late.
+    /// The next must not be late: it is a PMI, or the guest is waiting for it.
     is_urgent: bool,
 }
 

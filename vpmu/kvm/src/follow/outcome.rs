@@ -145,8 +145,11 @@ impl<'a> Follower<'a> {
     ) -> Result<()> {
         self.window.is_in_shadow = step.instruction.class == Class::DelaysInterrupts;
         self.is_cpus_turn |= self.window.is_in_shadow;
-        if step.instruction.class == Class::SetsDebugRegister {
-            self.debug.forget_breakpoints();
+        match step.instruction.class {
+            Class::SetsDebugRegister => self.debug.forget_breakpoints(),
+            // Or an idle guest would spin until its next tick, which outranks every device.
+            Class::Halt => (self.is_cpus_turn, self.window.is_urgent) = (true, true),
+            _ => {}
         }
         // Any other source has seen the CPU run it.
         match pmu

@@ -2,7 +2,7 @@
 
 mod fake;
 
-use kvm_bindings::{KVM_GUESTDBG_SINGLESTEP, kvm_debug_exit_arch};
+use kvm_bindings::{KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_SINGLESTEP, kvm_debug_exit_arch};
 use kvm_ioctls::{MsrExitReason, WriteMsrExit};
 use vm_memory::{Bytes, GuestAddress};
 use vpmu_core::{Layout, Vendor};
@@ -241,6 +241,19 @@ fn the_follower_takes_turns_with_the_cpu_and_counts_each_instruction_once() {
         assert_eq!((rig.prepare(), rig.state()), (Entry::Run, "finishing I/O"));
         rig.step(2);
         assert_eq!((rig.state(), rig.count()), ("interpreting", 7));
+    });
+}
+
+#[test]
+fn the_interrupt_that_ends_a_halt_is_not_held_back() {
+    const HLT: u8 = 0xf4;
+    let holds_back = |rig: &Rig| rig.cpu.0.borrow().guest_debug & KVM_GUESTDBG_BLOCKIRQ != 0;
+    with_guest(&[HLT, NOP, NOP], |rig| {
+        rig.start_counting();
+        rig.prepare();
+        assert!(holds_back(rig));
+        rig.step(1);
+        assert_eq!((rig.prepare(), holds_back(rig)), (Entry::Run, false));
     });
 }
 
