@@ -6,37 +6,38 @@
 
 use crate::job::{Job, OUTSIDE};
 
-/// Every check at least once. Of the matrix of models, kernels and KASLR, each pair of values.
+/// Each part of the product, each model and each kernel at least once. The slowest tests are left
+/// to [`TEST_HOSTS`], so that a cold run ends within an hour or so on two slow cores.
 #[rustfmt::skip]
 pub(crate) const TEST: &[Job] = &[
-    Job::new("plain", "plain", 6, &[
-        "following --skip intel::6.12:: --skip paravirt::6.1:: --skip ::7::",
-        "plain_host --skip paravirt::6.12:: --skip profiler:: --skip ::7::",
-        "plain_host profiler::6.1::",
+    Job::new("profiler", "pmu", 5, &[
+        "pmu_host user:: ending:: no_vpmu:: losses:: profiler:: --skip reserved --skip outnumber \
+         --skip stay_apart --skip undisturbed --skip starved",
     ]),
-    Job::new("profiler", "pmu", 6, &[
-        "pmu_host bare_metal:: user:: ending:: no_vpmu:: losses:: profiler:: --skip reserved",
+    Job::new("tenants", "pmu", 5, &[
+        "tenants --skip named_root --skip after_a_panic --skip go_along --skip paravirt_counts_on \
+         --skip hostile::intel --skip rr_replays",
     ]),
-    Job::new("models", "pmu", 4, &["pmu_host amd::6.1::nokaslr:: sapphire-rapids:: following::"]),
-    Job::new("paravirt", "pmu", 6, &[
-        "pmu_host paravirt::declines paravirt::6.12::kaslr:: paravirt::6.1::nokaslr:: --skip reserved",
-        "quotas --skip limits::paravirt",
-    ]),
-    Job::new("tenants", "pmu", 6, &["tenants"]),
-    Job::new("module", "kmod", 3, &[
+    Job::new("module", "kmod", 4, &[
         "pmu_host user::reserved_counters_need_no_privilege",
-        "host_module",
+        "host_module --skip paravirt::the_steady --skip three_vms --skip ousted",
     ]),
-    Job::new("intel", "intel=skylake", 3, &["pmu_host bare_metal:: intel::6.12::nokaslr::"]),
-    Job::new("no-kvm", OUTSIDE, 3, &["no_kvm"]),
-    Job::new("hybrid", "intel=arrow-lake", 2, &["any_host 6.12:: cores::"]),
-    Job::new("linux-7", "7", 2, &["any_host 7:: doctor", "pmu_host amd::7::kaslr::profiled"]),
-    Job::new("skid", "skid", 2, &["skidding_host", "pmu_host intel::6.1::kaslr::"]),
-    Job::new("steady", "steady+skid", 2, &["steady_host every_period"]),
-    Job::new("fast-path", "steady+skid=3500+kmod", 3, &["steady_host no_pmi", "pmu_host amd::6.12::nokaslr::"]),
+    Job::new("plain", "plain", 3, &[
+        "following bare_metal:: paravirt::6.12:: a_panic_shows",
+        "plain_host intel:: fallback own_initrd without_apt",
+    ]),
+    Job::new("paravirt", "pmu", 3, &[
+        "pmu_host paravirt::declines paravirt::6.1::nokaslr:: --skip reserved",
+        "quotas access:: sharing::",
+    ]),
+    Job::new("intel", "intel=skylake", 4, &["pmu_host bare_metal:: intel::6.12::nokaslr::"]),
+    Job::new("no-kvm", OUTSIDE, 2, &["no_kvm --skip from_outside --skip terminal"]),
+    Job::new("linux-7", "7", 2, &["any_host 7::the_loop 7::plain_stat_of_perf_7 7::log doctor"]),
+    Job::new("skid", "skid", 2, &["skidding_host", "pmu_host bare_metal::"]),
+    Job::new("fast-path", "6.1+steady+skid=3500+kmod", 2, &["steady_host no_pmi"]),
     // Its KVM answers RDPMC itself, so tallyvm rewrites the guest's.
     Job::new("old-host", "6.1", 2, &["pmu_host amd::6.12::kaslr::"]),
-    Job::new("faults", OUTSIDE, 1, &["faulty_host miscount counting_outside_guests"]),
+    Job::new("hybrid", "intel=arrow-lake", 1, &["any_host 6.12:: cores::"]),
     Job::new("lint", OUTSIDE, 1, &["kmod_lint"]),
     Job::new("broker", OUTSIDE, 1, &["broker"]),
 ];
@@ -59,7 +60,11 @@ const NEW_NUMBER: &[&str] = &["any_host 7::"];
 /// The whole matrix on the AMD hosts, and as much as is Intel's own on the Intel ones.
 #[rustfmt::skip]
 pub(crate) const TEST_HOSTS: &[Job] = &[
-    Job::new("pmu", "pmu", 25, &["pmu_host", "quotas limits::paravirt", "any_host"]),
+    Job::new("pmu", "pmu", 25, &["pmu_host", "any_host"]),
+    Job::new("quotas", "pmu", 10, &["quotas"]),
+    Job::new("tenants", "pmu", 10, &["tenants"]),
+    Job::new("tenants-kmod", "kmod", 15, &["tenants snapshots:: hostile::", "quotas"]),
+    Job::new("no-kvm", OUTSIDE, 3, &["no_kvm"]),
     Job::new("pmu-kmod", "kmod", 22, WHOLE_PMU),
     Job::new("pmu-6.1", "6.1", 22, WHOLE_PMU),
     Job::new("pmu-6.1-kmod", "6.1+kmod", 22, WHOLE_PMU),
@@ -69,13 +74,17 @@ pub(crate) const TEST_HOSTS: &[Job] = &[
     Job::new("plain-6.1-kmod", "plain+6.1+kmod", 12, WHOLE_PLAIN),
     Job::new("module-6.1", "6.1+kmod", 3, &["host_module", "tenants without_the_module"]),
     Job::new("steady", "steady", 2, &["steady_host"]),
+    Job::new("steady-skid", "steady+skid", 2, &["steady_host"]),
+    Job::new("fast-path", "steady+skid=3500+kmod", 3, &["steady_host no_pmi", "pmu_host amd::6.12::nokaslr::"]),
+    Job::new("module", "kmod", 6, &["host_module"]),
+    Job::new("skid", "skid", 2, &["pmu_host intel::6.1::kaslr::"]),
     Job::new("steady-kmod", "steady+skid+kmod", 2, &["steady_host"]),
     Job::new("perfmon-v2", "perfmon-v2+skid+watchdog", 3, &[
         "skidding_host",
         "pmu_host amd::6.12::nokaslr::",
         "any_host doctor",
     ]),
-    Job::new("linux-7", "7", 10, &["pmu_host ::7::", "following ::7::"]),
+    Job::new("linux-7", "7", 10, &["pmu_host ::7::", "following ::7::", "any_host 7::"]),
     Job::new("module-7", "7+kmod", 3, &["host_module", "any_host doctor"]),
     Job::new("faults", OUTSIDE, 3, &["faulty_host"]),
 
