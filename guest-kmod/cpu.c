@@ -34,6 +34,10 @@
 #define TRACE	BIT(VPMU_PV_COUNTERS)
 #define SPANS	64
 
+/* It takes a third of the instructions of for_each_set_bit(), and reads @slots only once. */
+#define for_each_slot(slot, slots) \
+	for (unsigned long rest = (slots) & ~TRACE; rest && (slot = __ffs(rest), 1); rest &= rest - 1)
+
 /**
  * struct vpmu_cpu - one CPU's side of the interface
  * @page: shared with the VMM
@@ -79,7 +83,7 @@ static bool can_reload __read_mostly;
 unsigned int vpmu_nr_counters __read_mostly;
 bool vpmu_can_trace __read_mostly;
 
-static void *add_command(struct vpmu_cpu *cpu, u16 kind, u16 size)
+static __always_inline void *add_command(struct vpmu_cpu *cpu, u16 kind, u16 size)
 {
 	struct vpmu_pv_head *head = (void *)&cpu->page->commands[cpu->length];
 
@@ -127,14 +131,14 @@ static void add_start(struct vpmu_cpu *cpu, unsigned int slot)
 		cpu->page->reloads[slot] = *counter->period;
 	}
 	cpu->page->dues[slot] = start->period;
-	for_each_set_bit(peer, &cpu->wanted, VPMU_PV_COUNTERS) {
-		if (counter->group && cpu->counters[peer]->group == counter->group)
+	for_each_slot(peer, counter->group ? cpu->wanted : 0) {
+		if (cpu->counters[peer]->group == counter->group)
 			start->peers |= BIT(peer);
 	}
 	cpu->seen[slot] = (struct vpmu_pv_reading){};
 }
 
-static void ring(struct vpmu_cpu *cpu, unsigned int flags)
+static inline void ring(struct vpmu_cpu *cpu, unsigned int flags)
 {
 	wrmsrq(doorbell_msr, __pa(cpu->page) | cpu->length | flags);
 	cpu->length = 0;
@@ -145,7 +149,7 @@ static void collect(struct vpmu_cpu *cpu)
 {
 	unsigned int slot;
 
-	for_each_set_bit(slot, &cpu->running, VPMU_PV_COUNTERS) {
+	for_each_slot(slot, cpu->running) {
 		const struct vpmu_pv_reading *shared = &cpu->page->readings[slot];
 		struct vpmu_counter *counter = cpu->counters[slot];
 		struct vpmu_pv_reading *seen = &cpu->seen[slot];
@@ -174,6 +178,11 @@ static void collect(struct vpmu_cpu *cpu)
 	}
 }
 
+static bool has_changed(const struct vpmu_cpu *cpu)
+{
+	return cpu->wanted != cpu->running || cpu->stale;
+}
+
 /* Makes the VMM run exactly the counters that are wanted. */
 static void commit(struct vpmu_cpu *cpu, unsigned int flags)
 {
@@ -183,7 +192,7 @@ static void commit(struct vpmu_cpu *cpu, unsigned int flags)
 
 	if (cpu->stale & ~starting)
 		add_stop(cpu, cpu->stale & ~starting);
-	for_each_set_bit(slot, &starting, VPMU_PV_COUNTERS)
+	for_each_slot(slot, starting)
 		add_start(cpu, slot);
 	if (starting & TRACE)
 		add_trace(cpu);
@@ -212,7 +221,7 @@ void vpmu_batch_end(void)
 {
 	struct vpmu_cpu *cpu = this_cpu_ptr(&vpmu_cpu);
 
-	if (cpu->depth == 1)
+	if (cpu->depth == 1 && has_changed(cpu))
 		commit(cpu, 0);
 	barrier();
 	cpu->depth--;
@@ -266,7 +275,7 @@ static void stop(struct vpmu_cpu *cpu, unsigned long unwanted, bool follows_task
 		return;
 
 	/* The task's always go: perf takes them off before it takes off the CPU's. */
-	for_each_set_bit(slot, &cpu->running, VPMU_PV_COUNTERS) {
+	for_each_slot(slot, cpu->running) {
 		if (follows_task && !cpu->counters[slot]->follows_task)
 			stopping &= ~BIT(slot);
 	}
@@ -337,10 +346,11 @@ static void handle_overflows(struct vpmu_cpu *cpu, struct pt_regs *regs)
 {
 	unsigned int slot;
 
-	for_each_set_bit(slot, &cpu->wanted, VPMU_PV_COUNTERS) {
+	for_each_slot(slot, cpu->wanted) {
 		struct vpmu_counter *counter = cpu->counters[slot];
 
-		if (counter->left && local64_read(counter->left) <= 0)
+		/* One counter's overflow may have stopped another. */
+		if (cpu->wanted & BIT(slot) && counter->left && local64_read(counter->left) <= 0)
 			counter->overflow(counter, regs);
 	}
 }
@@ -351,7 +361,7 @@ static void follow_reload(struct vpmu_cpu *cpu)
 	unsigned long astray = 0;
 	unsigned int slot;
 
-	for_each_set_bit(slot, &cpu->running, VPMU_PV_COUNTERS) {
+	for_each_slot(slot, cpu->running) {
 		const struct vpmu_counter *counter = cpu->counters[slot];
 
 		if (!counter->left || !counter->period)
@@ -386,7 +396,8 @@ static int handle_nmi(unsigned int type, struct pt_regs *regs)
 	if (cause == VPMU_PV_RELOADED) {
 		handle_overflows(cpu, regs);
 		follow_reload(cpu);
-		commit(cpu, 0);
+		if (has_changed(cpu))
+			commit(cpu, 0);
 	} else {
 		/* Paused is as good as stopped. */
 		cpu->stale = cpu->running;

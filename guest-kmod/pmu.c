@@ -101,6 +101,12 @@ static void settle_time(struct vpmu_event *own)
 	own->settled_ns = running;
 }
 
+static void update_user_page(struct perf_event *event)
+{
+	if (READ_ONCE(event->rb))
+		perf_event_update_userpage(event);
+}
+
 static void vpmu_start(struct perf_event *event, int flags)
 {
 	struct vpmu_event *own = event->pmu_private;
@@ -117,7 +123,7 @@ static void vpmu_start(struct perf_event *event, int flags)
 	vpmu_batch_begin();
 	vpmu_counter_start(&own->counter);
 	vpmu_batch_end();
-	perf_event_update_userpage(event);
+	update_user_page(event);
 }
 
 static void vpmu_stop(struct perf_event *event, int flags)
@@ -162,7 +168,7 @@ static int vpmu_add(struct perf_event *event, int flags)
 	if (own->is_pinned)
 		__this_cpu_inc(nr_pinned);
 	own->settled_ns = event->total_time_running;
-	own->counter.group = event->group_leader;
+	own->counter.group = event->group_leader->nr_siblings ? event->group_leader : NULL;
 	own->counter.counted_ns = 0;
 	own->counter.missed_ns = 0;
 	vpmu_counter_add(&own->counter);
@@ -186,7 +192,7 @@ static void vpmu_del(struct perf_event *event, int flags)
 	__this_cpu_dec(nr_added);
 	if (own->is_pinned)
 		__this_cpu_dec(nr_pinned);
-	perf_event_update_userpage(event);
+	update_user_page(event);
 }
 
 static void vpmu_disable(struct pmu *pmu)
@@ -209,7 +215,7 @@ static void take_sample(struct vpmu_counter *counter, struct pt_regs *regs)
 	perf_sample_data_init(&data, 0, hw->last_period);
 	local64_set(&hw->period_left, left > 0 ? left : hw->sample_period);
 	hw->last_period = hw->sample_period;
-	perf_event_update_userpage(event);
+	update_user_page(event);
 	if (vpmu_perf_event_overflow(event, &data, regs))
 		vpmu_stop(event, 0);
 }

@@ -76,6 +76,8 @@ static bool retarget(struct perf_event *event, struct vh_encoding encoding)
 /* Makes the slot overflow at the counter's alarm, and restarts it if perf has throttled it. */
 static void arm(struct vh_slot *slot, struct vh_counter *counter)
 {
+	/* Intel's driver starts a fixed counter only when the PMU is next enabled. */
+	bool may_be_fixed = cpu_feature_enabled(X86_FEATURE_ARCH_PERFMON);
 	struct perf_event *event = slot->event;
 	u64 fires_at = 0;
 	s64 period = VH_NEVER;
@@ -85,15 +87,16 @@ static void arm(struct vh_slot *slot, struct vh_counter *counter)
 	if (fires_at == slot->fires_at && !(event->hw.state & PERF_HES_STOPPED))
 		return;
 
-	/* Intel's driver starts a fixed counter only when the PMU is next enabled. */
-	event->pmu->pmu_disable(event->pmu);
+	if (may_be_fixed)
+		event->pmu->pmu_disable(event->pmu);
 	event->pmu->stop(event, PERF_EF_UPDATE);
 	if (fires_at)
 		period = max_t(s64, fires_at - local64_read(&event->count), SHORTEST_PERIOD);
 	local64_set(&event->hw.period_left, period);
 	WRITE_ONCE(slot->fires_at, fires_at);
 	event->pmu->start(event, PERF_EF_RELOAD);
-	event->pmu->pmu_enable(event->pmu);
+	if (may_be_fixed)
+		event->pmu->pmu_enable(event->pmu);
 }
 
 static void miss(struct vh_session *session, unsigned int index)
@@ -125,29 +128,38 @@ static void unload(struct vh_session *session, unsigned int index)
 		WRITE_ONCE(slot_of(index)->user, NULL);
 }
 
-/* Returns whether the counter has just reached its alarm. */
-static bool update(struct vh_session *session, unsigned int index)
+static noinline void fire(struct vh_session *session, unsigned int index)
 {
 	struct vpmu_host_counter *shown = &session->page->counters[index];
 	struct vh_counter *counter = &session->counters[index];
-	struct vh_slot *slot = slot_of(index);
-	bool has_counter = is_active(slot->event);
-	u64 now = has_counter ? read_event(slot->event) : local64_read(&slot->event->count);
-
-	/* An event of the host's that is older than the reservation can still oust it. */
-	if (unlikely(!has_counter || counter->revivals != READ_ONCE(slot->revivals)))
-		miss(session, index);
-	counter->count += now - counter->origin;
-	counter->origin = now;
-	WRITE_ONCE(shown->count, counter->count);
-	if (!counter->alarm || counter->has_fired || counter->count < counter->alarm)
-		return false;
 
 	counter->has_fired = true;
 	WRITE_ONCE(shown->overflow_ns, xchg(&counter->nmi_ns, 0) ?: vh_now());
 	/* A counter runs in one state only, so this is right however late the NMI came. */
 	WRITE_ONCE(shown->overflow_state, counter->encoding.state);
 	WRITE_ONCE(session->page->overflows, session->page->overflows + 1);
+}
+
+/* Returns whether the counter has just reached its alarm. */
+static __always_inline bool update(struct vh_session *session, unsigned int index)
+{
+	struct vh_counter *counter = &session->counters[index];
+	struct vh_slot *slot = slot_of(index);
+	struct perf_event *event = slot->event;
+	u64 now;
+
+	if (likely(is_active(event)))
+		event->pmu->read(event);
+	/* An event of the host's that is older than the reservation can still oust it. */
+	if (unlikely(!is_active(event) || counter->revivals != READ_ONCE(slot->revivals)))
+		miss(session, index);
+	now = local64_read(&event->count);
+	counter->count += now - counter->origin;
+	counter->origin = now;
+	WRITE_ONCE(session->page->counters[index].count, counter->count);
+	if (!counter->alarm || counter->count < counter->alarm || counter->has_fired)
+		return false;
+	fire(session, index);
 	return true;
 }
 
@@ -156,7 +168,7 @@ static void do_nothing(struct irq_work *work)
 }
 
 /* Its interrupt makes the guest exit. */
-static DEFINE_PER_CPU(struct irq_work, kick) = IRQ_WORK_INIT_HARD(do_nothing);
+static DEFINE_PER_CPU(struct irq_work, kick);
 
 /* KVM takes this for a signal and returns EINTR, but no handler has to run. */
 void vh_bring_out(struct vh_session *session)
@@ -168,6 +180,15 @@ void vh_bring_out(struct vh_session *session)
 	if (vcpu && READ_ONCE(vcpu->mode) == IN_GUEST_MODE &&
 	    !READ_ONCE(vcpu->arch.handling_intr_from_guest))
 		irq_work_queue(this_cpu_ptr(&kick));
+}
+
+/* Older kernels do not relocate a module's per-CPU data, so an initialiser would leave no function. */
+void vh_counters_init(void)
+{
+	int cpu;
+
+	for_each_possible_cpu(cpu)
+		per_cpu(kick, cpu) = IRQ_WORK_INIT_HARD(do_nothing);
 }
 
 void vh_counters_exit(void)
@@ -187,7 +208,7 @@ void vh_counters_restore(struct vh_session *session)
 			continue;
 		/* A thread may pass through a CPU that is going offline, and miss nothing. */
 		if (session->counters[index].encoding.state == VPMU_HOST_GUEST)
-			session->is_stale = true;
+			set_bit(index, &session->stale);
 		else
 			miss(session, index);
 	}
@@ -234,19 +255,21 @@ void vh_counters_save(struct vh_session *session)
 	}
 }
 
-void vh_counters_prepare_entry(struct vh_session *session)
+void vh_counters_rearm(struct vh_session *session)
 {
+	unsigned long stale = xchg(&session->stale, 0);
 	unsigned int index;
 
-	if (likely(!READ_ONCE(session->is_stale) && !READ_ONCE(session->page->rearm)))
-		return;
-	WRITE_ONCE(session->is_stale, false);
-	WRITE_ONCE(session->page->rearm, 0);
+	if (READ_ONCE(session->page->rearm)) {
+		WRITE_ONCE(session->page->rearm, 0);
+		stale = ~0UL;
+	}
 	/* KVM has not called the function that was to serve the overflow. */
 	if (unlikely(READ_ONCE(session->wants_poll)))
 		vh_bring_out(session);
 
-	for_each_set_bit(index, &session->running, VPMU_HOST_MAX_COUNTERS) {
+	stale &= session->running;
+	for_each_set_bit(index, &stale, VPMU_HOST_MAX_COUNTERS) {
 		u64 alarm = READ_ONCE(session->page->counters[index].alarm);
 		struct vh_counter *counter = &session->counters[index];
 
@@ -285,6 +308,7 @@ void vh_overflow(struct perf_event *event, struct perf_sample_data *data, struct
 	struct vh_slot *slot = event->overflow_handler_context;
 	struct vh_counter *counter = READ_ONCE(slot->user);
 	u64 fires_at = xchg(&slot->fires_at, 0);
+	unsigned int index;
 
 	/*
 	 * An alarm fires once, and the next is set only at a VM entry, so there can be no storm for
@@ -293,10 +317,11 @@ void vh_overflow(struct perf_event *event, struct perf_sample_data *data, struct
 	event->hw.interrupts = 0;
 	if (!counter)
 		return;
-	WRITE_ONCE(counter->session->is_stale, true);
+	index = counter - counter->session->counters;
+	set_bit(index, &counter->session->stale);
 	if (fires_at) {
 		WRITE_ONCE(counter->nmi_ns, vh_now());
-		set_bit(counter - counter->session->counters, &counter->session->fired);
+		set_bit(index, &counter->session->fired);
 		if (!vh_serve_request_poll(counter->session))
 			vh_bring_out(counter->session);
 	}

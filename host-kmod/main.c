@@ -16,6 +16,7 @@ static int __init vh_init(void)
 {
 	int err;
 
+	vh_counters_init();
 	err = vh_pool_init();
 	if (err)
 		return err;

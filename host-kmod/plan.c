@@ -168,7 +168,7 @@ static bool reprogram(struct vp_run *run, struct programs programs, __u64 enable
 }
 
 /* An alarm that is too early stays: moving it costs more than the one exit that it can cause. */
-static void set_alarms(struct vp_run *run)
+static inline void set_alarms(struct vp_run *run)
 {
 	struct vpmu_plan *plan = run->plan;
 	unsigned int index, rest;
@@ -187,21 +187,32 @@ static void set_alarms(struct vp_run *run)
 	}
 }
 
-static const struct vpmu_plan_choice *find_choice(const struct vpmu_plan *plan, __u32 group,
-						  __u64 value)
+static bool is_choice(const struct vpmu_plan *plan, unsigned int index, __u32 group, __u64 value)
 {
-	unsigned int index;
+	return index < plan->nr_choices && AT(plan->choices, index).value == value &&
+	       AT(plan->choices, index).group == group;
+}
 
-	for (index = 0; index < VPMU_PLAN_CHOICES && index < plan->nr_choices; index++)
-		if (plan->choices[index].value == value && plan->choices[index].group == group)
-			return &plan->choices[index];
-	return (void *)0;
+/* A counter mostly gets what it had last time, so the search starts there. */
+static inline const struct vpmu_plan_choice *
+find_choice(struct vpmu_plan *plan, unsigned int counter, __u32 group, __u64 value)
+{
+	__u16 *last = &AT(plan->counters, counter).choice;
+	unsigned int index = ONCE(*last), next = 0;
+
+	while (!is_choice(plan, index, group, value)) {
+		if (next == VPMU_PLAN_CHOICES)
+			return (void *)0;
+		index = next++;
+	}
+	*last = index;
+	return &AT(plan->choices, index);
 }
 
 static bool write_select(struct vp_run *run, const struct vpmu_plan_rule *rule, __u64 value)
 {
 	struct vpmu_plan *plan = run->plan;
-	const struct vpmu_plan_choice *choice = find_choice(plan, rule->group, value);
+	const struct vpmu_plan_choice *choice = find_choice(plan, rule->target, rule->group, value);
 	struct programs programs = *programs_of(plan);
 	unsigned int index;
 
@@ -252,7 +263,7 @@ static bool run_commands(struct vp_run *run, unsigned int nr_words)
 		    (type | rings) > 0xff || counter >= VPMU_PLAN_COUNTERS)
 			return false;
 		index = counter & (VPMU_PLAN_COUNTERS - 1);
-		choice = find_choice(plan, type << 8 | rings, words[at + 2]);
+		choice = find_choice(plan, index, type << 8 | rings, words[at + 2]);
 		if (!choice || (words[at + 4] >> 32 | 1 << index) & absent || started >> index & 1)
 			return false;
 		programs.of[index] = choice->programs[0] | (words[at + 3] ? VPMU_PLAN_INTERRUPTS : 0);
@@ -393,14 +404,15 @@ static bool reload(struct vp_run *run)
 	return true;
 }
 
-static bool raise_pmi(struct vp_run *run)
+static __attribute__((__noinline__)) bool raise_pmi(struct vp_run *run)
 {
 	struct vpmu_plan *plan = run->plan;
 	struct vpmu_plan_pmi *pmi = &plan->pmi;
 	__u64 now = run->now;
 
-	if (pmi->is_in_service || now < pmi->not_before_ns || now < run->earliest_pmi ||
-	    pmi->paid_up_ns > now + pmi->burst_ns || (plan->is_paravirt && !reload(run)))
+	if (plan->is_masked || pmi->is_in_service || now < pmi->not_before_ns ||
+	    now < run->earliest_pmi || pmi->paid_up_ns > now + pmi->burst_ns ||
+	    (plan->is_paravirt && !reload(run)))
 		return false;
 	run->earliest_pmi = now + SHORTEST_PMI_GAP_NS;
 	pmi->paid_up_ns = (pmi->paid_up_ns > now ? pmi->paid_up_ns : now) + pmi->interval_ns;
@@ -421,7 +433,7 @@ static unsigned int give_up(struct vpmu_plan *plan)
 }
 
 /* The last step before the guest runs again. */
-static unsigned int settle(struct vp_run *run)
+static inline unsigned int settle(struct vp_run *run)
 {
 	struct vpmu_plan *plan = run->plan;
 	bool wants_pmi = plan->unsignalled;
@@ -466,6 +478,10 @@ unsigned int vp_access(struct vp_run *run, __u64 key, __u64 *value, unsigned int
 
 	if (!rule)
 		return 0;
+	if (rule->operation == VPMU_PLAN_WATCH_MASK) {
+		plan->is_masked = *value & ~rule->valid;
+		return 0;
+	}
 	if (!plan->is_on)
 		return VP_DECLINED;
 	plan->accesses++;

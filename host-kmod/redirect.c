@@ -79,7 +79,7 @@ static unsigned int ask_ring(void *call, struct kvm_vcpu *vcpu, bool is_linux)
 
 static struct static_call_key *ring_call;
 
-static void serve_msr(struct vh_session *session, struct pt_regs *regs, u64 kind)
+static __always_inline void serve_msr(struct vh_session *session, struct pt_regs *regs, u64 kind)
 {
 	struct msr_data *msr = (void *)regs->si;
 	/* KVM leaves it uninitialised for a read. */

@@ -32,10 +32,10 @@ bool vp_host_read(struct vp_run *run, unsigned int slot, u64 *count)
 
 void vp_host_set_alarm(struct vp_run *run, unsigned int slot, u64 count)
 {
-	struct vpmu_host_page *page = session_of(run)->page;
+	struct vh_session *session = session_of(run);
 
-	WRITE_ONCE(page->counters[slot].alarm, count);
-	WRITE_ONCE(page->rearm, 1);
+	WRITE_ONCE(session->page->counters[slot].alarm, count);
+	set_bit(slot, &session->stale);
 }
 
 bool vp_host_retarget(struct vp_run *run, unsigned int slot, u32 type, u16 rings, u64 config)
@@ -53,13 +53,16 @@ bool vp_host_retarget(struct vp_run *run, unsigned int slot, u32 type, u16 rings
 	return false;
 }
 
+/* plan.c bounds its own buffers, so these leave out the hardened copy's costly checks of them. */
 bool vp_host_copy_in(struct vp_run *run, void *to, u64 from, unsigned int size)
 {
 	bool is_done;
 
+	if (!access_ok(u64_to_user_ptr(from), size))
+		return false;
+	barrier_nospec();
 	pagefault_disable();
-	is_done = access_ok(u64_to_user_ptr(from), size) &&
-		  !__copy_from_user_inatomic(to, u64_to_user_ptr(from), size);
+	is_done = !raw_copy_from_user(to, u64_to_user_ptr(from), size);
 	pagefault_enable();
 	return is_done;
 }
@@ -68,14 +71,15 @@ bool vp_host_copy_out(struct vp_run *run, u64 to, const void *from, unsigned int
 {
 	bool is_done;
 
+	if (!access_ok(u64_to_user_ptr(to), size))
+		return false;
 	pagefault_disable();
-	is_done = access_ok(u64_to_user_ptr(to), size) &&
-		  !__copy_to_user_inatomic(u64_to_user_ptr(to), from, size);
+	is_done = !raw_copy_to_user(u64_to_user_ptr(to), from, size);
 	pagefault_enable();
 	return is_done;
 }
 
-static void carry_out(struct vh_session *session, struct kvm_vcpu *vcpu, unsigned int result)
+static inline void carry_out(struct vh_session *session, struct kvm_vcpu *vcpu, unsigned int result)
 {
 	if (unlikely(result & VP_RETURN))
 		vh_bring_out(session);

@@ -128,10 +128,12 @@ void vh_on_entry(void *unused, struct kvm_vcpu *vcpu)
 
 		WRITE_ONCE(session->vcpu, vcpu);
 		silence_kvms_pmu(vcpu);
-		vh_counters_prepare_entry(session);
+		if (READ_ONCE(session->stale) || READ_ONCE(session->page->rearm))
+			vh_counters_rearm(session);
 		now = vh_now();
 		change_state(session, VPMU_HOST_GUEST, now);
-		vh_record(session, VPMU_HOST_ENTRY, now, 0);
+		if (session->records)
+			vh_record(session, VPMU_HOST_ENTRY, now, 0);
 	}
 }
 

@@ -73,8 +73,8 @@ struct vh_session {
 	unsigned int reserved;
 	/* The counters that are programmed, and those of them that have a slot. */
 	unsigned long running, loaded;
-	/* The slots must be looked at before the next entry. */
-	bool is_stale;
+	/* The counters that must be loaded or armed before the next entry. */
+	unsigned long stale;
 	/* The counters whose NMI has come since they were read. */
 	unsigned long fired;
 	struct vh_counter counters[VPMU_HOST_MAX_COUNTERS];
@@ -103,8 +103,9 @@ void vh_counters_read_fired(struct vh_session *session);
 bool vh_counter_read(struct vh_session *session, unsigned int index, u64 *count);
 void vh_bring_out(struct vh_session *session);
 void vh_counters_save(struct vh_session *session);
-void vh_counters_prepare_entry(struct vh_session *session);
+void vh_counters_rearm(struct vh_session *session);
 int vh_counter_program(struct vh_session *session, u32 index, const struct vh_encoding *encoding);
+void vh_counters_init(void);
 void vh_counters_exit(void);
 void vh_overflow(struct perf_event *event, struct perf_sample_data *data, struct pt_regs *regs);
 

@@ -76,18 +76,27 @@ static struct session start_session(__u32 records, __u32 counters)
 	return (struct session){ fd, attach->map_size, page };
 }
 
+/* In real mode. Each interrupt and exception leads to: out %al, $0x80; iret */
 static int create_vcpu_with(const void *code, size_t size)
 {
+	enum { HANDLER = 0x400, CODE = 0x410 };
 	uint8_t *ram = mmap(NULL, PAGE, READ_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-	struct kvm_userspace_memory_region top = { 0, 0, 0xffff0000, PAGE, (uintptr_t)ram };
+	struct kvm_userspace_memory_region low = { 0, 0, 0, PAGE, (uintptr_t)ram };
 	int vm = ioctl(open("/dev/kvm", O_RDWR), KVM_CREATE_VM, 0);
 	int vcpu = ioctl(vm, KVM_CREATE_VCPU, 0);
 	struct kvm_enable_cap msrs = { .cap = KVM_CAP_X86_USER_SPACE_MSR, .args = { KVM_MSR_EXIT_REASON_FILTER } };
+	struct kvm_sregs sregs;
 
-	memcpy(ram, code, size);
+	for (int vector = 0; vector < 256; vector++)
+		((uint32_t *)ram)[vector] = HANDLER;
+	memcpy(ram + HANDLER, "\xe6\x80\xcf", 3);
+	memcpy(ram + CODE, code, size);
 	CHECK(!ioctl(vm, KVM_ENABLE_CAP, &msrs));
-	CHECK(!ioctl(vm, KVM_SET_USER_MEMORY_REGION, &top));
-	CHECK(!ioctl(vcpu, KVM_SET_REGS, &(struct kvm_regs){ .rflags = 2 }));
+	CHECK(!ioctl(vm, KVM_SET_USER_MEMORY_REGION, &low));
+	CHECK(!ioctl(vcpu, KVM_GET_SREGS, &sregs));
+	sregs.cs.base = sregs.cs.selector = 0;
+	CHECK(!ioctl(vcpu, KVM_SET_SREGS, &sregs));
+	CHECK(!ioctl(vcpu, KVM_SET_REGS, &(struct kvm_regs){ .rip = CODE, .rsp = PAGE, .rflags = 2 }));
 	return vcpu;
 }
 
@@ -244,7 +253,7 @@ static void refuses_bad_arguments(void)
 	int fd = open_session();
 	struct session s;
 
-	FAILS(ioctl(fd, VPMU_HOST_EXIT_NAME + 1, longer), ENOTTY);
+	FAILS(ioctl(fd, VPMU_HOST_SERVE + 1, longer), ENOTTY);
 	FAILS(ioctl(fd, VPMU_HOST_ATTACH, NULL), EFAULT);
 	FAILS(ioctl(fd, VPMU_HOST_ATTACH, (__u32[4]){ 12 }), EINVAL);
 	FAILS(ioctl(fd, VPMU_HOST_ATTACH, (__u32[4]){ -1 }), E2BIG);
@@ -327,6 +336,7 @@ static void survives_a_hostile_plan(void)
 	struct vpmu_host_serve *serve = ARGUMENT(serve, .version = VPMU_PLAN_VERSION);
 	int vcpu = create_vcpu_with(code, sizeof(code));
 	struct session s = start_session(0, 2);
+	__u64 handed_over = 0;
 	pthread_t thread;
 
 	FAILS(ioctl(s.fd, VPMU_HOST_SERVE, ARGUMENT(serve, .version = 99)), EPROTO);
@@ -351,11 +361,14 @@ static void survives_a_hostile_plan(void)
 			}
 		}
 		scribble();
-		CHECK(!ioctl(vcpu, KVM_RUN, 0) || errno == EINTR);
+		if (ioctl(vcpu, KVM_RUN, 0))
+			CHECK(errno == EINTR);
+		else
+			handed_over++;
 	}
 	is_done = 1;
 	/* Most exits went to user space, but some were served. */
-	CHECK(!pthread_join(thread, NULL) && s.page->exits > 22000);
+	CHECK(!pthread_join(thread, NULL) && s.page->exits > handed_over + 2000);
 }
 
 /* Leaves it to the exit to close it. */

@@ -69,5 +69,9 @@ pub(crate) fn unloads_only_when_unused() {
 pub(crate) fn log_is_clean() {
     let log = host::sh(tallyvm_tests::WARNINGS);
     let (_boot, since_loading) = log.split_once("vpmu_host").unwrap();
-    tallyvm_tests::assert_clean(since_loading);
+    // KVM logs Linux's search for a PMU in any AMD guest that has none, as a paravirt one has not.
+    let ours = since_loading
+        .lines()
+        .filter(|it| !it.contains("0xc0010007"));
+    tallyvm_tests::assert_clean(&Vec::from_iter(ours).join("\n"));
 }

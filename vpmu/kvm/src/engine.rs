@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, VolatileSlice};
 use vpmu_core::paravirt::{self, GuestRam, Paravirt};
 use vpmu_core::{Allowance, Consumption, Fault, Followed, Loss, Plan, Rings, Served, Source, Vpmu};
 
@@ -206,18 +206,31 @@ impl Engine for Paravirt<Ram<'_>> {
 
 pub(crate) struct Ram<'a>(pub(crate) &'a GuestMemoryMmap);
 
+impl Ram<'_> {
+    /// Within one region, which is quicker than the general accessors.
+    #[inline]
+    fn slice(&self, address: u64, length: usize) -> Result<VolatileSlice<'_>, Fault> {
+        (self.0.get_slice(GuestAddress(address), length)).or(Err(Fault))
+    }
+}
+
 impl GuestRam for Ram<'_> {
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Fault> {
-        (self.0.read_slice(into, GuestAddress(address))).or(Err(Fault))
+        self.slice(address, into.len())?.copy_to(into);
+        Ok(())
     }
 
     fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Fault> {
-        (self.0.write_slice(bytes, GuestAddress(address))).or(Err(Fault))
+        match self.slice(address, bytes.len()) {
+            Ok(slice) => slice.copy_from(bytes),
+            // A trace's buffer may span two regions.
+            Err(Fault) => (self.0.write_slice(bytes, GuestAddress(address))).or(Err(Fault))?,
+        }
+        Ok(())
     }
 
     fn host_address(&self, address: u64) -> Option<usize> {
-        let page = self.0.get_slice(GuestAddress(address), 4096).ok()?;
-        Some(page.ptr_guard_mut().as_ptr() as usize)
+        Some(self.slice(address, 4096).ok()?.ptr_guard_mut().as_ptr() as usize)
     }
 }
 

@@ -4,7 +4,7 @@ use kvm_bindings::{
     KVM_MP_STATE_RUNNABLE, kvm_debugregs, kvm_guest_debug, kvm_lapic_state, kvm_msi, kvm_regs,
     kvm_sregs, kvm_vcpu_events,
 };
-use kvm_ioctls::{VcpuFd, VmFd};
+use kvm_ioctls::{SyncReg, VcpuFd, VmFd};
 
 use crate::error::{Context, Result};
 use crate::msr;
@@ -43,6 +43,10 @@ pub(crate) trait Vcpu {
     fn exit_immediately(&mut self);
     /// Makes that `KVM_RUN` now.
     fn finish_io(&mut self);
+    /// Whether each `KVM_RUN` from now on leaves the registers in `kvm_run` as it returns.
+    fn set_syncing(&mut self, is_on: bool);
+    /// As the last run that did so left them.
+    fn synced_regs(&self) -> (kvm_regs, kvm_sregs);
 
     /// Delivers an exception that has no error code, on the next entry.
     fn raise_exception(&self, vector: u8) -> Result<()> {
@@ -132,6 +136,23 @@ impl Vcpu for VcpuFd {
         // The flag stays set, since a kick may have set it too.
         self.exit_immediately();
         let _interrupted = self.run();
+    }
+
+    fn set_syncing(&mut self, is_on: bool) {
+        for set in [SyncReg::Register, SyncReg::SystemRegister] {
+            match is_on {
+                true => self.set_sync_valid_reg(set),
+                false => self.clear_sync_valid_reg(set),
+            }
+        }
+    }
+
+    fn synced_regs(&self) -> (kvm_regs, kvm_sregs) {
+        let mut synced = self.sync_regs();
+        // KVM sets a pending interrupt's bit here, and never clears it. Writing it back would
+        // deliver that interrupt again.
+        synced.sregs.interrupt_bitmap = [0; 4];
+        (synced.regs, synced.sregs)
     }
 }
 

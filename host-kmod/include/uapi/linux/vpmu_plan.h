@@ -37,6 +37,7 @@
 #define VPMU_PLAN_CLEAR_STATUS	6
 #define VPMU_PLAN_WRITE_SELECT	7
 #define VPMU_PLAN_DOORBELL	8
+#define VPMU_PLAN_WATCH_MASK	9	/* KVM does the write, and a bit outside @valid masks the PMI */
 
 /* Cells. A select's is VPMU_PLAN_SELECTS plus the first counter that it programs. */
 #define VPMU_PLAN_ENABLED	0
@@ -89,7 +90,7 @@ struct vpmu_plan_counter {
 	__u32 peers;		/* as the doorbell gave them */
 	__u8 reloads;		/* whether the guest's page has its next period */
 	__u8 slot;		/* while it runs */
-	__u16 reserved;
+	__u16 choice;		/* the last that the module found for it */
 };
 
 struct vpmu_plan_reading {
@@ -127,6 +128,7 @@ struct vpmu_plan {
 	__u32 lent;		/* masks of slots */
 	__u32 active;		/* a running counter uses them */
 	__u32 used;		/* they have been active */
+	__u64 is_masked;	/* by the last write that was watched; the VMM then has the PMIs */
 	__u64 accesses;		/* how many were served or declined while it was on */
 	__u64 value_mask;
 	__u64 unsignalled;	/* overflows that want a PMI */

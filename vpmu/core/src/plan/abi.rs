@@ -29,6 +29,7 @@ pub(crate) enum Operation {
     ClearStatus,
     WriteSelect,
     Doorbell,
+    WatchMask,
 }
 
 /// Defines each struct, and has a test hold it against its C twin.
@@ -87,7 +88,7 @@ structs! {
         peers: u32,
         reloads: u8,
         slot: u8,
-        reserved: u16,
+        choice: u16,
     }
 
     pub(crate) struct Reading = "vpmu_plan_reading" {
@@ -125,6 +126,7 @@ structs! {
         lent: u32,
         active: u32,
         used: u32,
+        is_masked: u64,
         accesses: u64,
         value_mask: u64,
         unsignalled: u64,
@@ -202,6 +204,7 @@ mod tests {
             ("NEVER", crate::NO_ALARM),
             ("READ_COUNTER", Operation::ReadCounter as u64),
             ("DOORBELL", Operation::Doorbell as u64),
+            ("WATCH_MASK", Operation::WatchMask as u64),
         ] {
             header.expect(&format!("VPMU_PLAN_{name}"), value);
         }

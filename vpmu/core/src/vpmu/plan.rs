@@ -30,6 +30,10 @@ impl Vpmu {
         (plan.nr_counters, plan.value_mask) = (ids.len() as u32, COUNTER_MASK);
         (plan.is_linux, self.mux.has_plan) = (is_linux.into(), true);
 
+        const X2APIC_LVTPC: u64 = 0x834;
+        const MASKED: u64 = 1 << 16;
+        (plan.add_rule(abi::WRMSR | X2APIC_LVTPC, Operation::WatchMask, 0)).valid = !MASKED;
+
         let place = |id| ids.iter().position(|&known| known == id);
         for index in Layout::RDPMC_INDICES.iter().cloned().flatten() {
             let counter = self.model.rdpmc_counter(index).and_then(place);

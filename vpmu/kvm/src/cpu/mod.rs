@@ -41,15 +41,18 @@ pub(crate) struct Cpu<'a> {
 
 impl<'a> Cpu<'a> {
     pub(crate) fn read(vcpu: &dyn Vcpu, memory: &'a GuestMemoryMmap) -> Result<Self> {
-        let sregs = vcpu.sregs()?;
+        Ok(Self::new((vcpu.regs()?, vcpu.sregs()?), memory))
+    }
+
+    pub(crate) fn new((regs, sregs): (kvm_regs, kvm_sregs), memory: &'a GuestMemoryMmap) -> Self {
         let paging = segment::paging(&sregs);
-        Ok(Self {
-            regs: vcpu.regs()?,
-            sregs,
+        Self {
             space: AddressSpace::new(memory, paging),
             is_long_mode: paging.is_long_mode(),
             segments_changed: false,
-        })
+            regs,
+            sregs,
+        }
     }
 
     pub(crate) fn write_back(&self, vcpu: &dyn Vcpu) -> Result<()> {

@@ -19,7 +19,7 @@ const FIRST_INTERRUPT: u8 = 32;
 impl<'a> VcpuPmu<'a> {
     /// An OUT to the hook port has exited. Returns whether it was a hook's.
     pub(super) fn hook_exit(&mut self, vcpu: &dyn Vcpu) -> Result<bool> {
-        let mut cpu = Cpu::read(vcpu, self.memory)?;
+        let mut cpu = self.follower.take_cpu(vcpu)?;
         let Some(hook) = self.passage.exited(&cpu) else {
             return Ok(false);
         };

@@ -19,6 +19,8 @@ use crate::rdpmc::{RdpmcTrap, SYSCALL_PORT};
 use crate::vcpu::{Cause, Vcpu, Vm};
 use crate::vm::VmPmu;
 
+const AT_A_HOOK: Cause = Cause::Port(HOOK_PORT as u16);
+
 /// What the VMM is to do next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Entry {
@@ -53,6 +55,9 @@ pub struct VcpuPmu<'a> {
     last_exit: Option<Cause>,
     /// Whether [`Self::finish_exit`] has yet to be called for that exit.
     is_unfinished: bool,
+    /// Whether KVM leaves the registers in `kvm_run`. That saves two ioctls after a step or a hook,
+    /// and is a waste after any other exit.
+    is_syncing: bool,
 }
 
 impl<'a> VcpuPmu<'a> {
@@ -84,6 +89,7 @@ impl<'a> VcpuPmu<'a> {
             at_power_on: None,
             last_exit: Some(Cause::Kick),
             is_unfinished: false,
+            is_syncing: false,
             vm: pmu,
             memory,
         };
@@ -102,7 +108,7 @@ impl<'a> VcpuPmu<'a> {
         // The VMM may not have run the guest after all.
         self.driver.iter_mut().for_each(Driver::take_back);
         self.finish(vcpu)?;
-        self.last_exit = None;
+        let was_at_a_hook = self.last_exit.take() == Some(AT_A_HOOK);
         let prepared = match &mut self.driver {
             Some(driver) => driver.before_entry(vcpu)?,
             None => Prepared::default(),
@@ -115,6 +121,10 @@ impl<'a> VcpuPmu<'a> {
             Next::Enter => {
                 if let (Some(driver), true) = (&mut self.driver, self.follower.is_idle()) {
                     driver.hand_over();
+                }
+                let syncs = was_at_a_hook || !self.follower.is_idle();
+                if std::mem::replace(&mut self.is_syncing, syncs) != syncs {
+                    vcpu.set_syncing(syncs);
                 }
                 Ok(Entry::Run)
             }
@@ -180,7 +190,10 @@ impl<'a> VcpuPmu<'a> {
     }
 
     fn after_exit(&mut self, vcpu: &mut dyn Vcpu, mut cause: Cause) -> Result<()> {
-        if cause == Cause::Port(HOOK_PORT.into()) && self.hook_exit(vcpu)? {
+        if self.is_syncing && matches!(cause, AT_A_HOOK | Cause::Debug(_)) {
+            (self.follower).keep_cpu(Cpu::new(vcpu.synced_regs(), self.memory));
+        }
+        if cause == AT_A_HOOK && self.hook_exit(vcpu)? {
             cause = Cause::Other;
         } else {
             self.follower

@@ -3,14 +3,13 @@
 use nix::sys::signal::Signal;
 use vpmu_core::{Health, Meter, NO_ALARM, Reading, Refusal};
 
+use super::alarm::{Alarms, HARMLESS_PERIOD};
 use super::pinned::{PerfEvent, TRUE_BITS};
 
 /// A period of 1 on branches would turn on Intel's branch trace store.
 const SHORTEST_PERIOD: u64 = 2;
 /// Some Intel cores refuse shorter periods on some events.
 const SAFE_PERIOD: u64 = 128;
-/// An event with a period this long can be left to fire once more, for nothing.
-const HARMLESS_PERIOD: u64 = 100_000;
 
 pub(super) struct PerfMeter<F: FnMut(PerfEvent)> {
     /// `None` only while it is dropped.
@@ -19,6 +18,7 @@ pub(super) struct PerfMeter<F: FnMut(PerfEvent)> {
     seen: u64,
     count: u64,
     alarm_failed: bool,
+    alarms: Alarms,
     /// The count at which an alarm that is no longer wanted is taken off.
     disarm_at: u64,
     put_away: F,
@@ -36,6 +36,7 @@ impl<F: FnMut(PerfEvent) + 'static> PerfMeter<F> {
             seen: 0,
             count: 0,
             alarm_failed: false,
+            alarms: Alarms::default(),
             disarm_at: u64::MAX,
             put_away,
         };
@@ -62,6 +63,8 @@ impl<F: FnMut(PerfEvent)> PerfMeter<F> {
         let accepts = |shortest: u64| perf.set_period(events.max(shortest)).is_ok();
         self.alarm_failed = ![SHORTEST_PERIOD, SAFE_PERIOD].into_iter().any(accepts);
         self.disarm_at = u64::MAX;
+        let period = self.perf().period();
+        self.alarms.restart(self.count, period);
     }
 }
 
@@ -82,6 +85,9 @@ impl<F: FnMut(PerfEvent)> Meter for PerfMeter<F> {
             ((count.wrapping_sub(self.seen) << unused_bits) as i64 >> unused_bits).max(0) as u64;
         self.seen = self.seen.wrapping_add(growth);
         self.count += growth;
+        if health == Health::Throttled {
+            self.alarms = Alarms::default();
+        }
         if self.count >= self.disarm_at {
             self.set_period(NO_ALARM);
         }
@@ -97,7 +103,11 @@ impl<F: FnMut(PerfEvent)> Meter for PerfMeter<F> {
         match (events, self.perf().period()) {
             (NO_ALARM.., NO_ALARM..) => {}
             (NO_ALARM.., HARMLESS_PERIOD..) => self.disarm_at = self.count + HARMLESS_PERIOD,
-            _ => self.set_period(events),
+            (NO_ALARM.., _) => self.set_period(events),
+            _ => match self.alarms.period_for(self.count, events) {
+                Some(period) => self.set_period(period),
+                None => self.disarm_at = u64::MAX,
+            },
         }
     }
 }

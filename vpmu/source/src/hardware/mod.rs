@@ -1,5 +1,6 @@
 //! The host's own counters, as perf events on the vCPU's thread that count in guest mode only.
 
+mod alarm;
 mod borrowed;
 mod host;
 mod meter;

@@ -146,6 +146,12 @@ impl Vcpu for &Fake {
         self.0.borrow_mut().exits_immediately = true;
     }
 
+    fn set_syncing(&mut self, _: bool) {}
+
+    fn synced_regs(&self) -> (kvm_regs, kvm_sregs) {
+        (self.regs().unwrap(), self.sregs().unwrap())
+    }
+
     fn finish_io(&mut self) {
         self.0.borrow_mut().regs.rip += 2;
     }
