@@ -119,7 +119,7 @@ static void silence_kvms_pmu(struct kvm_vcpu *vcpu)
 		vcpu->arch.pmu.version = 0;
 }
 
-void vh_on_entry(void *unused, struct kvm_vcpu *vcpu)
+static noinline void enter_guest(struct kvm_vcpu *vcpu)
 {
 	struct vh_session *session;
 
@@ -137,8 +137,15 @@ void vh_on_entry(void *unused, struct kvm_vcpu *vcpu)
 	}
 }
 
+/* Every VM's exits come by this probe and the next, so other VMs leave them at once. */
+void vh_on_entry(void *unused, struct kvm_vcpu *vcpu)
+{
+	if (this_cpu_read(on_cpu.first))
+		enter_guest(vcpu);
+}
+
 /* Interrupts are off for the other hooks, but on some kernels not for these two. */
-void vh_on_exit(void *unused)
+static noinline void exit_guest(void)
 {
 	struct vh_session *session;
 	unsigned long flags;
@@ -149,6 +156,12 @@ void vh_on_exit(void *unused)
 		WRITE_ONCE(session->page->exits, session->page->exits + 1);
 	}
 	local_irq_restore(flags);
+}
+
+void vh_on_exit(void *unused)
+{
+	if (this_cpu_read(on_cpu.first))
+		exit_guest();
 }
 
 void vh_on_return(void *unused)

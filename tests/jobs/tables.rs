@@ -34,7 +34,7 @@ pub(crate) const TEST: &[Job] = &[
     Job::new("no-kvm", OUTSIDE, 2, &["no_kvm --skip from_outside --skip terminal"]),
     Job::new("linux-7", "7", 2, &["any_host 7::the_loop 7::plain_stat_of_perf_7 7::log doctor"]),
     Job::new("skid", "skid", 2, &["skidding_host", "pmu_host bare_metal::"]),
-    Job::new("fast-path", "6.1+steady+skid=3500+kmod", 2, &["steady_host no_pmi"]),
+    Job::new("fast-path", "6.1+steady+skid=3500+kmod", 2, &["steady_host no_pmi amd::"]),
     // Its KVM answers RDPMC itself, so tallyvm rewrites the guest's.
     Job::new("old-host", "6.1", 2, &["pmu_host amd::6.12::kaslr::"]),
     Job::new("hybrid", "intel=arrow-lake", 1, &["any_host 6.12:: cores::"]),

@@ -18,9 +18,9 @@ const WORK: [(&str, &str, [usize; 2]); 4] = [
     ("a change of event", "rotate", [1, 150]),
 ];
 
-/// Without and with a neighbour that has the fast path.
+/// Without and with a neighbour that has the fast path. The larger size fills the command line.
 const OTHERS_MSR: (&str, &str, [usize; 2]) =
-    ("an MSR exit of a VM with no vPMU", "efer", [10, 5000]);
+    ("an MSR exit of a VM with no vPMU", "efer", [10, 2000]);
 
 fn main() -> ExitCode {
     run_suite(Place::Benchmark, || {

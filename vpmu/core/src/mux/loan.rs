@@ -60,6 +60,11 @@ impl Multiplexer {
             stream.estimator.begin_turn();
             self.settle(index, &loan, u32::MAX);
         }
+    }
+
+    /// The meters have counted on since the module last read them, so no alarm may be moved before
+    /// the next reading. Call it last, since [`Self::activate`] takes them to be fresh.
+    pub(crate) fn mark_unread(&mut self) {
         self.is_stale = true;
     }
 

@@ -86,6 +86,7 @@ impl<R: GuestRam> Paravirt<R> {
         }
         self.counters.advanced_at = Some(planner.clock.time(plan.advanced_ns));
         self.reprogram();
+        self.mux.mark_unread();
         if plan.is_unpublished != 0 {
             let _ = self.publish();
             self.retire(Rings::KERNEL);

@@ -142,6 +142,7 @@ impl Vpmu {
             plan.unsignalled | retracted,
         );
         self.reprogram();
+        self.mux.mark_unread();
         served
     }
 }
