@@ -51,6 +51,7 @@ test-hosts: build
 bench: build
 	TALLYVM=$(TALLYVM) cargo bench --locked -p vpmu-profile --bench report
 	@scripts/setup.sh test
+	@scripts/setup.sh bench
 	$(CARGO_TEST) --test broker_bench --test cost_bench --test follower_bench --test module_bench
 
 soak: build

@@ -82,6 +82,7 @@ static u32 doorbell_msr __read_mostly;
 static bool can_reload __read_mostly;
 unsigned int vpmu_nr_counters __read_mostly;
 bool vpmu_can_trace __read_mostly;
+bool vpmu_can_stack __read_mostly;
 
 static __always_inline void *add_command(struct vpmu_cpu *cpu, u16 kind, u16 size)
 {
@@ -238,6 +239,11 @@ void vpmu_batch_end(void)
 		stop_now(cpu, cpu->running & ~TRACE);
 		vpmu_batch_end();
 	}
+}
+
+struct vpmu_pv_page *vpmu_this_page(void)
+{
+	return __this_cpu_read(vpmu_cpu.page);
 }
 
 unsigned int vpmu_free_slots(void)
@@ -456,6 +462,7 @@ int __init vpmu_cpus_init(void)
 		return -ENODEV;
 	doorbell_msr = cpuid_eax(base + 1);
 	vpmu_can_trace = cpuid_ecx(base + 1) & VPMU_PV_CAN_TRACE;
+	vpmu_can_stack = cpuid_ecx(base + 1) & VPMU_PV_CAN_STACK;
 	can_reload = cpuid_ecx(base + 1) & VPMU_PV_CAN_RELOAD;
 	vpmu_nr_counters = min_t(u32, cpuid_ebx(base + 1), VPMU_PV_COUNTERS);
 

@@ -7,9 +7,11 @@
 
 #define VPMU_PV_SIGNATURE	"tallyvm vPMU"
 #define VPMU_PV_COUNTERS	16
+#define VPMU_PV_STACK_DEPTH	16
 /* In ECX of the second leaf. */
 #define VPMU_PV_CAN_TRACE	1
 #define VPMU_PV_CAN_RELOAD	2
+#define VPMU_PV_CAN_STACK	4
 
 /* The doorbell's value is the page's address, the length of its commands, and this. */
 #define VPMU_PV_RESUME		1
@@ -34,6 +36,12 @@
 /* Rings. */
 #define VPMU_PV_KERNEL		1
 #define VPMU_PV_USER		2
+
+/* Kinds of branch. A stack's filter has these and rings. */
+#define VPMU_PV_CONDITIONAL	0x100
+#define VPMU_PV_JUMP		0x200
+#define VPMU_PV_CALL		0x400
+#define VPMU_PV_RETURN		0x800
 
 struct vpmu_pv_head {
 	__u16 size;
@@ -91,13 +99,21 @@ struct vpmu_pv_reading {
 	__u64 missed_ns;
 };
 
+struct vpmu_pv_branch {
+	__u64 from;
+	__u64 to;
+};
+
 struct vpmu_pv_page {
 	__u64 interrupted;
 	struct vpmu_pv_reading readings[VPMU_PV_COUNTERS];
 	struct vpmu_pv_trace_reading trace;
 	__u64 reloads[VPMU_PV_COUNTERS];
 	__u64 dues[VPMU_PV_COUNTERS];
-	__u8 reserved[360];
+	__u64 stack_filter;
+	__u64 stack_length;
+	struct vpmu_pv_branch stack[VPMU_PV_STACK_DEPTH];
+	__u8 reserved[88];
 	__u8 commands[3072];
 };
 

@@ -162,6 +162,8 @@ static int vpmu_add(struct perf_event *event, int flags)
 	if (!vpmu_free_slots() ||
 	    __this_cpu_read(nr_added) + READ_ONCE(nr_reserved) >= vpmu_nr_counters)
 		return -EAGAIN;
+	if (has_branch_stack(event) && vpmu_stack_add(event))
+		return -EAGAIN;
 
 	own->is_pinned = event->group_leader->attr.pinned;
 	__this_cpu_inc(nr_added);
@@ -187,6 +189,8 @@ static void vpmu_del(struct perf_event *event, int flags)
 		return;
 	}
 	vpmu_counter_del(&own->counter);
+	if (has_branch_stack(event))
+		vpmu_stack_del();
 	event->hw.state = PERF_HES_STOPPED | PERF_HES_UPTODATE;
 	settle_time(own);
 	__this_cpu_dec(nr_added);
@@ -213,6 +217,8 @@ static void take_sample(struct vpmu_counter *counter, struct pt_regs *regs)
 	struct perf_sample_data data;
 
 	perf_sample_data_init(&data, 0, hw->last_period);
+	if (has_branch_stack(event))
+		vpmu_stack_save(event, &data);
 	local64_set(&hw->period_left, left > 0 ? left : hw->sample_period);
 	hw->last_period = hw->sample_period;
 	update_user_page(event);
@@ -273,7 +279,9 @@ static int vpmu_event_init(struct perf_event *event)
 	if (attr->type != PERF_TYPE_HARDWARE && attr->type != PERF_TYPE_HW_CACHE &&
 	    attr->type != PERF_TYPE_RAW)
 		return -ENOENT;
-	if (attr->precise_ip || has_branch_stack(event) || attr->exclude_host || attr->config1)
+	if (attr->precise_ip || attr->exclude_host || attr->config1)
+		return -EOPNOTSUPP;
+	if (has_branch_stack(event) && !vpmu_stack_is_supported(event))
 		return -EOPNOTSUPP;
 	if (!group_fits(event))
 		return -EINVAL;

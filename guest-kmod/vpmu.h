@@ -41,6 +41,7 @@ struct vpmu_counter {
 
 extern unsigned int vpmu_nr_counters;
 extern bool vpmu_can_trace;
+extern bool vpmu_can_stack;
 
 int vpmu_cpus_init(void);
 void vpmu_cpus_exit(void);
@@ -49,6 +50,7 @@ int vpmu_probe(const struct vpmu_pv_event *event);
 /* With interrupts off. Batches nest, and the rest of these need one. */
 void vpmu_batch_begin(void);
 void vpmu_batch_end(void);
+struct vpmu_pv_page *vpmu_this_page(void);
 unsigned int vpmu_free_slots(void);
 void vpmu_counter_add(struct vpmu_counter *counter);
 void vpmu_counter_del(struct vpmu_counter *counter);
@@ -143,6 +145,13 @@ void vpmu_sessions_exit(void);
 
 void vpmu_hold_for_siblings(struct perf_event *event);
 void vpmu_siblings_exit(void);
+
+/* stack.c */
+
+bool vpmu_stack_is_supported(const struct perf_event *event);
+int vpmu_stack_add(const struct perf_event *event);
+void vpmu_stack_del(void);
+void vpmu_stack_save(struct perf_event *event, struct perf_sample_data *data);
 
 /* sysfs.c */
 

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Installs what a make target needs, and says nothing when nothing is missing.
 #
-#   setup.sh build|check|demo|test|hosts|soak|fuzz
+#   setup.sh build|check|demo|test|hosts|bench|soak|fuzz
 #   setup.sh --path      prints the PATH on which the right cargo is, or will be, found
 set -eu
 
@@ -139,8 +139,11 @@ test)
     unpack_servers
     ;;
 hosts)
-    install_packages "bc bison dwarves flex libelf-dev"
+    install_packages "bc bison bolt-19 dwarves flex libelf-dev llvm-14 valgrind"
     "$scripts/frame-pointer-kernel.sh" -j"$(nproc)"
+    ;;
+bench)
+    install_packages "python3 sqlite3 valgrind"
     ;;
 soak)
     install_packages debootstrap
@@ -150,6 +153,6 @@ fuzz)
     cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
     ;;
 *)
-    die "usage: $0 build|check|demo|test|hosts|soak|fuzz"
+    die "usage: $0 build|check|demo|test|hosts|bench|soak|fuzz"
     ;;
 esac

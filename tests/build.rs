@@ -14,7 +14,7 @@ const BARE_METAL: &str = "-static -m32 -ffreestanding -nostdlib -fno-pic -fno-st
     -fno-omit-frame-pointer -mgeneral-regs-only -Wl,-Ttext-segment=0x100000,--build-id=none";
 
 /// A source with `$` in front is generated.
-const WORKLOADS: [(&str, &str, &str); 27] = [
+const WORKLOADS: [(&str, &str, &str); 31] = [
     ("loop", "loop.S", NO_LIBC),
     ("pair", "pair.S", NO_LIBC),
     ("mix", "mix.S", NO_LIBC),
@@ -58,6 +58,14 @@ const WORKLOADS: [(&str, &str, &str); 27] = [
     ("sampled", "sampled.c", STATIC),
     ("span", "span.c", STATIC),
     ("signals", "signals.c", "-g"),
+    ("hazards", "hazards.c", STATIC),
+    ("interrupted", "interrupted.S", NO_LIBC),
+    (
+        "lopsided",
+        "lopsided.c",
+        "-g -fno-reorder-blocks-and-partition -Wl,--emit-relocs",
+    ),
+    ("watched", "watched.c", "-g -static"),
 ];
 
 fn main() {

@@ -33,7 +33,8 @@ pub const GUEST: Kmod = Kmod {
     whose: "guest",
     sources: sources!("guest-kmod":
         "Kbuild" "cpu.c" "include/uapi/linux/vpmu.h" "linger.c" "mailbox.c" "main.c" "paravirt.h"
-        "pmu.c" "session.c" "set.c" "siblings.c" "sysfs.c" "trace.c" "unexported.c" "vpmu.h"),
+        "pmu.c" "session.c" "set.c" "siblings.c" "stack.c" "sysfs.c" "trace.c" "unexported.c"
+        "vpmu.h"),
 };
 
 /// The host's module.

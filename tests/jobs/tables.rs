@@ -23,11 +23,11 @@ pub(crate) const TEST: &[Job] = &[
         "host_module --skip paravirt::the_steady --skip three_vms --skip ousted",
     ]),
     Job::new("plain", "plain", 3, &[
-        "following bare_metal:: paravirt::6.12:: a_panic_shows",
+        "following bare_metal:: paravirt::6.12:: a_panic_shows count::a_regression",
         "plain_host intel:: fallback own_initrd without_apt",
     ]),
     Job::new("paravirt", "pmu", 3, &[
-        "pmu_host paravirt::declines paravirt::6.1::nokaslr:: --skip reserved",
+        "pmu_host paravirt::declines paravirt::6.1::nokaslr:: stacks::paravirt::hardware::they --skip reserved",
         "quotas access:: sharing::",
     ]),
     Job::new("intel", "intel=skylake", 4, &["pmu_host bare_metal:: intel::6.12::nokaslr::"]),
@@ -43,9 +43,12 @@ pub(crate) const TEST: &[Job] = &[
 ];
 
 const WHOLE_PMU: &[&str] = &["pmu_host"];
-const WHOLE_PLAIN: &[&str] = &["following", "plain_host"];
+const WHOLE_PLAIN: &[&str] = &["following --skip count::", "plain_host"];
 /// Counting, sampling, RDPMC and BTS, in Intel's own model.
 const ON_INTEL: &[&str] = &["pmu_host bare_metal:: losses:: intel::6.12:: following::"];
+/// Only these labs have AVX2, and Tiger Lake AVX-512.
+const FOLLOWED: &[&str] =
+    &["following paravirt::6.12:: agrees_with_steps replay:: count::ten_runs"];
 const PROFILED: &[&str] = &["pmu_host profiler::"];
 const SAVED: &[&str] = &["tenants snapshots::", "any_host doctor"];
 const UNDER_STRAIN: &[&str] = &["skidding_host"];
@@ -95,11 +98,14 @@ pub(crate) const TEST_HOSTS: &[Job] = &[
     Job::new("skylake-saved", "intel=skylake", 6, SAVED),
     Job::new("tiger-saved", "intel=tiger-lake", 6, SAVED),
     Job::new("skylake-kmod", "intel=skylake+kmod", 6, &["host_module"]),
-    Job::new("tiger-kmod", "intel=tiger-lake+kmod", 6, &["host_module"]),
+    Job::new("tiger-kmod", "intel=tiger-lake+kmod", 15, &["pmu_host bare_metal:: losses:: intel::6.12::nokaslr::", "host_module"]),
     Job::new("skylake-skid", "intel=skylake+skid+watchdog", 3, UNDER_STRAIN),
     Job::new("tiger-skid", "intel=tiger-lake+skid+watchdog", 3, UNDER_STRAIN),
     Job::new("intel-paravirt", "intel=tiger-lake", 6, &["pmu_host paravirt::6.12::"]),
     Job::new("intel-plain", "intel+plain", 3, &["any_host doctor"]),
+    Job::new("skylake-followed", "intel=skylake+plain", 10, FOLLOWED),
+    Job::new("tiger-followed", "intel=tiger-lake+plain", 10, FOLLOWED),
+    Job::new("intel-stacks", "intel=tiger-lake", 3, &["pmu_host branch_stacks::intel::"]),
     Job::new("sapphire-6.1", "intel=sapphire-rapids+6.1", 1, &["any_host 6.1::"]),
     Job::new("sapphire-rapids", "intel=sapphire-rapids", 3, VERIFIED),
     Job::new("arrow-lake", "intel=arrow-lake", 3, VERIFIED),

@@ -4,6 +4,7 @@
 
 use std::arch::x86_64::__cpuid;
 
+use tallyvm_images::lab::Flavour;
 use vpmu_core::Vendor;
 
 /// Whether the host's CPU is Intel's.
@@ -27,6 +28,12 @@ pub fn general_counters() -> usize {
         true => (__cpuid(0xa).eax >> 8 & 0xff) as usize,
         false => 6,
     }
+}
+
+/// In a lab, all the instructions that this CPU has retired. A steady lab has no other.
+pub fn all_retired() -> Option<f64> {
+    let leaf = Flavour::current().map(|_| __cpuid(0x4f00_0000))?;
+    Some((u64::from(leaf.edx) << 32 | u64::from(leaf.eax)) as f64)
 }
 
 /// A raw event of the labs, and how often it happens in two workloads.

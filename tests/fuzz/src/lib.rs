@@ -9,6 +9,7 @@ mod fast_path;
 mod files;
 mod follower;
 mod pmu;
+mod translator;
 
 use std::fs;
 use std::path::Path;
@@ -26,12 +27,13 @@ const fn target(name: &'static str, run: fn(&[u8]), seeds: fn() -> Vec<Vec<u8>>)
 }
 
 /// All of them.
-pub const TARGETS: [Target; 12] = [
+pub const TARGETS: [Target; 13] = [
     target("msr_models", pmu::registers, noise),
     target("debug_store", pmu::debug_store, noise),
     target("paravirt_page", pmu::paravirt, noise),
     target("fast_path", fast_path::run, noise),
     target("follower", follower::run, noise),
+    target("translator", translator::run, noise),
     target(
         "virtio_queues",
         tallyvm_machine::fuzzing::virtio_queues,

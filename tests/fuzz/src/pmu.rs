@@ -149,6 +149,10 @@ fn follow(pmu: &mut dyn Followed, ram: &Ram, input: &mut Unstructured) -> Result
     };
     pmu.record(&vec![branch; count.into()], ring, ring, ram);
     assert!(pmu.take_dropped() <= count.into());
+    if let Some(stack) = pmu.branch_stack().filter(|stack| stack.filter().is_some()) {
+        stack.extend(std::iter::repeat_n(branch, count.into()));
+        stack.complete();
+    }
     Ok(())
 }
 
@@ -196,7 +200,13 @@ pub(crate) fn registers(input: &[u8]) {
     };
     let vendor = [Vendor::Intel, Vendor::Amd][usize::from(shape & 1)];
     let layout = Layout::new(vendor, (shape >> 1) % 9, |_| true);
-    let msrs = Vec::from_iter(layout.msr_ranges().iter().cloned().flatten());
+    let layout = if shape >> 7 == 1 {
+        layout.with_lbr()
+    } else {
+        layout
+    };
+    let ranges = layout.msr_ranges().iter().chain(layout.lbr_msr_ranges());
+    let msrs = Vec::from_iter(ranges.cloned().flatten());
     let _ = drive(layout, &msrs, &mut Unstructured::new(input));
 }
 
@@ -219,8 +229,11 @@ fn drive_paravirt(input: &mut Unstructured) -> Result<()> {
         input.int_in_range(1..=16)?,
         *input.choose(&[Vendor::Intel, Vendor::Amd])?,
     );
-    let new =
-        || Paravirt::new(counters, vendor, Box::new(host.clone()), ram.clone()).with_branch_trace();
+    let new = || {
+        Paravirt::new(counters, vendor, Box::new(host.clone()), ram.clone())
+            .with_branch_trace()
+            .with_branch_stacks()
+    };
     let (mut pmu, mut batch) = (new(), Vec::new());
     while !input.is_empty() {
         match input.int_in_range(0..=8)? {

@@ -24,7 +24,7 @@ use subject::{Cost, Subject};
 
 const PEER: &str = "qemu";
 const MEDIATED: &str = "mediated";
-const SUBJECTS: [&str; 12] = [
+const SUBJECTS: [&str; 15] = [
     PEER,
     "off",
     "native",
@@ -34,6 +34,9 @@ const SUBJECTS: [&str; 12] = [
     "intel+kmod",
     "amd+kmod",
     "paravirt+kmod",
+    "intel+lbr",
+    "amd+lbr",
+    "paravirt+lbr",
     "8-vcpus",
     "profiler",
     // Last, since it shuts the others out.
@@ -44,6 +47,8 @@ const STAT: &str = "perf stat -o /dev/null -e cycles,instructions,branches,branc
 const HOST_PERIOD: f64 = 2.0;
 /// Sizes then differ by a second, in which the recorder does all its periodic work.
 const HOST_SPINS: u64 = 333;
+/// It costs so little that with fewer, the host's periodic work would move it by a quarter.
+const MULTIPLEXED_SPINS: u64 = 160;
 
 struct Work {
     name: &'static str,
@@ -52,7 +57,7 @@ struct Work {
     work: [&'static str; 2],
 }
 
-fn works() -> [Work; 5] {
+fn works(stacks: &str) -> [Work; 5] {
     let work = |name, tool: &str, work| Work {
         tool: tool.into(),
         name,
@@ -69,7 +74,7 @@ fn works() -> [Work; 5] {
         ),
         work(
             "sample",
-            &format!("{RECORD} -e instructions:u -c 1000003"),
+            &format!("{RECORD} -e instructions:u -c 1000003 {stacks}"),
             ["spin"; 2],
         ),
         work("read", "", ["read", "read-clock"]),
@@ -158,6 +163,8 @@ fn costs() {
         let (model, wants_module) = subject
             .strip_suffix("+kmod")
             .map_or((subject, false), |model| (model, true));
+        let (model, lbr) =
+            (model.strip_suffix("+lbr")).map_or((model, "off"), |model| (model, "on"));
         if wants_module && !host::has_module() {
             println!("{subject:14} skipped: the host's module is not loaded");
             continue;
@@ -181,8 +188,8 @@ fn costs() {
             "off" | "profiler" => format!("{run} --cpus 1"),
             "8-vcpus" => format!("{run} --cpus 8 --vpmu=model=amd"),
             "native" | MEDIATED => format!("{run} --cpus 1 --vpmu=model=native"),
-            "intel" => format!("{run} --cpus 1 --vpmu=model=intel,counters=4"),
-            _ => format!("{run} --cpus 1 --vpmu=model={model},counters=6"),
+            "intel" => format!("{run} --cpus 1 --vpmu=model=intel,counters=4,lbr={lbr}"),
+            _ => format!("{run} --cpus 1 --vpmu=model={model},counters=6,lbr={lbr}"),
         };
         let vmm = format!("{vmm} 2>/dev/null");
         // Building an initramfs is no part of a launch, nor is reading files for the first time.
@@ -216,11 +223,16 @@ fn measure(name: &str, vmm: &str, results: &mut Results) {
     }
 
     let mut plain = HashMap::new();
-    let works = works();
+    let works = works(if name.ends_with("+lbr") {
+        "-j any,u"
+    } else {
+        ""
+    });
     let names = works.each_ref().map(|work| work.name);
     let has = |work: &Work| match name {
         "off" => work.name == "switch",
         "8-vcpus" => work.name == "read",
+        _ if name.ends_with("+lbr") => work.name == "sample",
         _ => true,
     };
     for work in works
@@ -231,16 +243,19 @@ fn measure(name: &str, vmm: &str, results: &mut Results) {
         if work.name == "multiplex" && Flavour::current().is_some() {
             subject.free_counter();
         }
-        let plain = plain
-            .entry(compared)
-            .or_insert_with(|| subject.measure("", compared));
+        // Both must have the same sizes, to have the same share of the host's periodic work.
+        let is_long = work.name == "multiplex";
+        let mut measure = |tool, work| match is_long {
+            true => subject.measure_from(tool, work, MULTIPLEXED_SPINS),
+            false => subject.measure(tool, work),
+        };
+        let plain = (plain.entry((compared, is_long))).or_insert_with(|| measure("", compared));
         if work.name == "switch" {
             results.add(name, "unused", plain);
         }
         if name != "off" {
             let plain = Figure::of(plain).median;
-            let extra = subject
-                .measure(&work.tool, counted)
+            let extra = measure(&work.tool, counted)
                 .into_iter()
                 .map(|cost| cost - plain);
             // A VMM that holds an interrupt back must not look the cheaper for it.

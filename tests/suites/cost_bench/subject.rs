@@ -6,6 +6,7 @@ use std::process::{Child, ChildStdout, Stdio};
 use std::time::{Duration, Instant};
 
 use tallyvm_images::lab::Flavour;
+use tallyvm_tests::cpu::all_retired;
 use tallyvm_tests::host;
 use vpmu_perf::{Event, Scope, abi};
 
@@ -18,8 +19,6 @@ const FEWEST_SPINS: u64 = 40;
 const FEWEST_READS: u64 = 2048;
 const LARGER: u64 = 4;
 const REPEATS: usize = 3;
-/// The lab's CPUID leaf with all that its CPU has retired.
-const ALL_RETIRED: u32 = 0x4f00_0000;
 
 /// What was spent.
 #[derive(Clone, Copy, Debug, Default)]
@@ -76,12 +75,6 @@ fn tracepoint(name: &str) -> Option<Event> {
     let id = std::fs::read_to_string(format!("/sys/kernel/tracing/events/kvm/{name}/id")).ok()?;
     let event = inherited(abi::PERF_TYPE_TRACEPOINT, id.trim().parse().ok()?)?;
     event.set_enabled(false).ok().map(|()| event)
-}
-
-/// A steady lab has one CPU, so this misses nothing.
-fn all_retired() -> Option<f64> {
-    let leaf = Flavour::current().map(|_| std::arch::x86_64::__cpuid(ALL_RETIRED))?;
-    Some((u64::from(leaf.edx) << 32 | u64::from(leaf.eax)) as f64)
 }
 
 pub(crate) struct Subject {

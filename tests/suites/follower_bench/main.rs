@@ -1,67 +1,187 @@
-//! What the follower costs, in the instructions of the host and the guest together, for each
-//! instruction of `gzip` that it follows. Each figure is the difference between two sizes of file.
+//! What the follower costs beside Cachegrind, in the instructions of the host and the guest together,
+//! for each instruction of a program. `docs/tracing.md` has the method.
+//!
+//! `TALLYVM_BENCH` may list the only programs to measure.
 
 #![allow(clippy::unwrap_used)]
 
 use std::process::ExitCode;
+use std::{env, fs};
 
-use tallyvm_images::lab::Flavour;
-use tallyvm_tests::perf::{RECORD, host_stat_around, stat};
-use tallyvm_tests::{Guest, Needs, Place, Test, run_suite};
+use tallyvm_tests::perf::{RECORD, host_stat_around};
+use tallyvm_tests::profile::Watcher;
+use tallyvm_tests::{Guest, Needs, Place, Test, cpu, host, run_suite};
 
-const GZIP: &str = "gzip -c sample > /dev/null";
+const CACHEGRIND: &str =
+    "valgrind -q --tool=cachegrind --cache-sim=no --cachegrind-out-file=/dev/null";
+/// Each has `$N` for its size.
+const PROGRAMS: [(&str, &str, [u32; 2]); 5] = [
+    ("gzip", "gzip -c bytes$N", [100_000, 700_000]),
+    ("sort", "sort --parallel=1 -S 16M lines$N", [5_000, 45_000]),
+    (
+        "sqlite3",
+        "sqlite3 :memory: \".parameter set @n $N\" '.read table.sql'",
+        [500, 8000],
+    ),
+    (
+        "python3-floats",
+        "/usr/bin/python3 -S floats.py $N",
+        [10_000, 110_000],
+    ),
+    (
+        "python3-strings",
+        "/usr/bin/python3 -S strings.py $N",
+        [3000, 33_000],
+    ),
+];
+const FILES: [(&str, &str); 3] = [
+    ("table.sql", include_str!("table.sql")),
+    (
+        "floats.py",
+        "import math, sys
+total = 0.0
+for step in range(1, int(sys.argv[1])):
+    total += math.sin(step * 0.001) * math.sqrt(step) / (1.5 + total * total)
+print(total)",
+    ),
+    (
+        "strings.py",
+        "import sys
+seen = {}
+for number in range(int(sys.argv[1])):
+    words = f'line {number} of {number % 97:x} items'.upper().split()
+    key = '-'.join(words[2:]).replace('ITEMS', 'things')
+    seen[key] = seen.get(key, 0) + len(words[1])
+print(len(seen))",
+    ),
+];
 
 fn main() -> ExitCode {
-    run_suite(Place::Kvm(Flavour::Pmu), || {
+    run_suite(Place::Lab("steady"), || {
         vec![Test::new("follower", Needs::Counters, compare)]
     })
 }
 
-fn compare() {
-    println!("\nInstructions spent on each instruction of gzip");
-    let mut fast = boot("fast");
-    let [small, large] = [10_000, 150_000].map(|size| {
-        let (followed, counting) = count(&mut fast, size);
-        let trace = format!("{RECORD} --snapshot --per-thread -e intel_bts//u {GZIP}");
-        [
-            followed,
-            counting,
-            spent(&mut fast, |guest| drop(guest.sh(&trace))),
-        ]
-    });
-    let [counting, tracing] =
-        [1, 2].map(|cost| (large[cost] - small[cost]) / (large[0] - small[0]));
-    println!("{counting:10.1} fast path, counting\n{tracing:10.1} fast path, tracing");
-    drop(fast);
-
-    let mut slow = boot("step");
-    let [small, large] = [0, 400].map(|size| count(&mut slow, size));
-    let stepping = (large.1 - small.1) / (large.0 - small.0);
-    println!(
-        "{stepping:10.1} stepping, counting: {:.0} times as many",
-        stepping / counting
-    );
-}
-
-fn boot(how: &str) -> Guest {
-    let mut guest = Guest::boot(&format!("--cpus 1 --vpmu=bts=on,source=exact,follow={how}"));
-    // The first runs also fill the guest's caches.
+fn boot(vpmu: &str) -> Guest {
+    let mut guest = Guest::boot(&format!(
+        "--cpus 1 --append norandmaps --vpmu=model=intel,{vpmu}"
+    ));
+    for (name, text) in FILES {
+        fs::write(guest.folder().join(name), text).unwrap();
+    }
+    let sizes = |program: usize| PROGRAMS[program].2.map(|size| size.to_string()).join(" ");
+    host::sh(&format!(
+        "cd {}; for N in 0 400 {}; do head -c $N /bin/bash > bytes$N; done
+         for N in {}; do seq $N | rev > lines$N; done",
+        guest.folder().display(),
+        sizes(0),
+        sizes(1),
+    ));
+    // These also fill the guest's caches.
     guest.sh(&format!(
-        "echo > sample; {GZIP}; {RECORD} -e cpu-clock true; perf stat -e cs true"
+        "cp * /tmp; {RECORD} -e cpu-clock true; perf stat -e instructions:u true"
     ));
     guest
 }
 
+/// All that `work` costs.
 fn spent(guest: &mut Guest, work: impl FnOnce(&mut Guest)) -> f64 {
-    host_stat_around("instructions:GH", &[guest.pid()], || work(guest))[0] as f64
+    let Some(before) = cpu::all_retired() else {
+        return host_stat_around("instructions:GH", &[guest.pid()], || work(guest))[0] as f64;
+    };
+    work(guest);
+    cpu::all_retired().unwrap() - before
 }
 
-/// Gzip's instructions on so many bytes, and those spent on counting them.
-fn count(guest: &mut Guest, size: usize) -> (f64, f64) {
-    guest.sh(&format!("head -c {size} /bin/bash > sample"));
-    let mut followed = 0;
+fn script(tool: &str, command: &str, size: u32) -> String {
+    format!("cd /tmp; N={size}; export PYTHONHASHSEED=0 LC_ALL=C; {tool} {command} > /dev/null")
+}
+
+/// The program's own instructions, and what it costs to count them.
+fn count(guest: &mut Guest, command: &str, size: u32) -> [f64; 2] {
+    let mut own = 0;
+    let script = script("perf stat -x, -e instructions:u", command, size);
     let cost = spent(guest, |guest| {
-        followed = stat(guest, "instructions:u", GZIP)[0]
+        own = guest
+            .sh(&script)
+            .split(',')
+            .next()
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
     });
-    (followed as f64, cost)
+    [own as f64, cost]
+}
+
+/// How many CPUIDs a script runs. KVM carries those out, so the hardware does not count them.
+fn cpuids(guest: &mut Guest, script: &str) -> u64 {
+    let mut counter = Watcher::start(&format!("stat {} --json -e cpu-clock", guest.name()));
+    guest.sh(script);
+    let exits = &counter.json()["vms"][0]["vcpus"][0]["exits"];
+    exits["cpuid"].as_u64().unwrap_or(0)
+}
+
+fn compare() {
+    let chosen = env::var("TALLYVM_BENCH").unwrap_or_default();
+    let programs = Vec::from_iter(
+        PROGRAMS
+            .iter()
+            .filter(|it| chosen.is_empty() || chosen.split(',').any(|word| word == it.0)),
+    );
+    let mut guest = boot("source=hardware");
+    let on_hardware = Vec::from_iter(programs.iter().map(|(_, command, sizes)| {
+        let cpuids = cpuids(&mut guest, &script("exec", command, sizes[0]));
+        (
+            sizes.map(|size| count(&mut guest, command, size)[0]),
+            cpuids,
+        )
+    }));
+    drop(guest);
+
+    println!(
+        "\nInstructions spent on each of a program's; then its own, and how many more than the hardware's"
+    );
+    println!(
+        "{:16}{:>9}{:>9}{:>12}{:>24}{:>14}{:>8}",
+        "", "counted", "traced", "Cachegrind", "own", "more", "CPUIDs"
+    );
+    let mut guest = boot("source=exact");
+    let tracer = format!("{RECORD} --snapshot -m ,1024 --per-thread -e intel_bts//u");
+    guest.sh(&format!("{CACHEGRIND} true 2> /dev/null"));
+    for (&&(name, command, sizes), (on_hardware, cpuids)) in programs.iter().zip(on_hardware) {
+        guest.sh(&script("", command, sizes[0]));
+        let [small, large] = sizes.map(|size| {
+            let [own, counted] = count(&mut guest, command, size);
+            let [traced, simulated] = [&tracer, CACHEGRIND].map(|tool| {
+                spent(&mut guest, |guest| {
+                    drop(guest.sh(&script(tool, command, size)))
+                })
+            });
+            [own, counted, traced, simulated]
+        });
+        let [counted, traced, simulated] =
+            [1, 2, 3].map(|cost| (large[cost] - small[cost]) / (large[0] - small[0]));
+        let more = [small[0] - on_hardware[0], large[0] - on_hardware[1]];
+        println!(
+            "{name:16}{counted:9.1}{traced:9.1}{simulated:12.1}{:12}{:12}{:7}{:7}{cpuids:8}",
+            small[0], large[0], more[0], more[1]
+        );
+        println!(
+            "{:16}{:9.0}{:9.0}{:12.0}  millions for all of the smaller run",
+            "",
+            small[1] / 1e6,
+            small[2] / 1e6,
+            small[3] / 1e6
+        );
+    }
+    drop(guest);
+
+    if chosen.is_empty() {
+        let mut guest = boot("source=exact,follow=step");
+        let [small, large] = [0, 400].map(|size| count(&mut guest, PROGRAMS[0].1, size));
+        println!(
+            "gzip in single steps: {:.0}",
+            (large[1] - small[1]) / (large[0] - small[0])
+        );
+    }
 }

@@ -1,7 +1,7 @@
 //! The `exact` source.
 
-use tallyvm_tests::Guest;
 use tallyvm_tests::perf::{stat, try_stat};
+use tallyvm_tests::{Guest, cpu};
 
 pub(crate) fn the_loop_is_exact(guest: &mut Guest) {
     for _ in 0..3 {
@@ -17,9 +17,33 @@ pub(crate) fn the_loop_is_exact(guest: &mut Guest) {
     );
 }
 
-pub(crate) fn other_events_are_hidden(guest: &mut Guest) {
+/// Cycles open, since many tools give up otherwise, but have no count.
+pub(crate) fn other_events_are_missing(guest: &mut Guest) {
     let counts = try_stat(guest, "cycles:u,branch-misses:u,branches:u", "loop");
-    assert_eq!(counts, [None, None, Some(1_000_000)]);
+    assert!(
+        matches!(counts[..], [None | Some(0), None, Some(1_000_000)]),
+        "{counts:?}"
+    );
+    assert!(
+        guest.stderr().contains("cycles:u reads zero"),
+        "{}",
+        guest.stderr()
+    );
+}
+
+/// `interrupted` has 400,000 turns, each with four conditional branches, two calls and two returns.
+pub(crate) fn each_kind_of_branch_is_counted(guest: &mut Guest) {
+    let is_intel = guest.ps()["model"] == "intel" || cpu::is_intel();
+    let (events, expected): (_, &[u64]) = match is_intel {
+        true => ("r11c4:u,r8c4:u,r2c4:u", &[1_600_000, 800_000, 800_000]),
+        false => ("rd1:u,rc8:u", &[1_600_000, 800_000]),
+    };
+    assert_eq!(
+        stat(guest, events, "interrupted quietly > /dev/null"),
+        expected
+    );
+    let taken = if is_intel { "r20c4:u" } else { "rc4:u" };
+    assert_eq!(stat(guest, taken, "loop"), [999_999]);
 }
 
 /// It is counted with its child, and so both are followed.

@@ -3,21 +3,28 @@
 #![allow(clippy::unwrap_used)]
 
 mod bare_metal;
+mod count;
 mod exact;
 mod reference;
+mod replay;
+mod translated;
 mod ways_in;
 
 use std::process::ExitCode;
 
 use tallyvm_images::lab::Flavour;
 use tallyvm_images::{Cache, kmod};
-use tallyvm_tests::{Guest, Needs, Place, Test, for_each_kernel, run_suite};
+use tallyvm_tests::{Guest, Needs, Place, Test, for_each_kernel, run_suite, tests};
 
 type Check = (&'static str, fn(&mut Guest));
 
 const INTEL: &[Check] = &[
     ("the_loop_is_exact", exact::the_loop_is_exact),
-    ("other_events_are_hidden", exact::other_events_are_hidden),
+    ("other_events_are_missing", exact::other_events_are_missing),
+    (
+        "each_kind_of_branch_is_counted",
+        exact::each_kind_of_branch_is_counted,
+    ),
     (
         "our_trap_flag_never_shows",
         exact::our_trap_flag_never_shows,
@@ -31,7 +38,23 @@ const INTEL: &[Check] = &[
 ];
 const PARAVIRT: &[Check] = &[
     ("the_loop_is_exact", exact::the_loop_is_exact),
-    ("other_events_are_hidden", exact::other_events_are_hidden),
+    ("other_events_are_missing", exact::other_events_are_missing),
+    (
+        "each_kind_of_branch_is_counted",
+        exact::each_kind_of_branch_is_counted,
+    ),
+    (
+        "rewritten_code_runs_as_it_is_now",
+        translated::rewritten_code_runs_as_it_is_now,
+    ),
+    (
+        "vectors_atomics_and_faults_are_the_cpus",
+        translated::vectors_atomics_and_faults_are_the_cpus,
+    ),
+    (
+        "a_signal_may_come_anywhere",
+        translated::a_signal_may_come_anywhere,
+    ),
     ("overflows_are_precise", |guest| {
         drop(guest.sh("session overflows_precisely"))
     }),
@@ -86,6 +109,12 @@ fn main() -> ExitCode {
             "a_panic_shows_its_last_branches",
             ways_in::a_panic_shows_its_last_branches,
         ));
+        tests.extend(tests![Needs::Nothing:
+            replay::rr_goes_back_to_a_watchpoint,
+            count::a_regression_fails_and_is_named,
+            count::ten_runs_agree,
+            count::other_tools_read_its_files,
+        ]);
         tests
     })
 }

@@ -1,4 +1,4 @@
-//! The interpreter, against the CPU itself taking one step at a time.
+//! Translated and interpreted code, against the CPU itself taking one step at a time.
 
 use std::{fs, thread};
 
@@ -8,9 +8,10 @@ use tallyvm_tests::branches::{Branch, assert_same};
 use crate::ways_in::session_trace;
 
 /// Each leaves its results in `out`. The random ones log their registers, flags and memory there.
-const PROGRAMS: [&str; 5] = [
+const PROGRAMS: [&str; 6] = [
     "random1",
     "random2",
+    "hazards vectors rewrites faults",
     "busybox sort lines",
     "busybox sha1sum lines",
     "sorter32 lines",
@@ -36,7 +37,7 @@ fn follow(how: &str, programs: &[&str]) -> Vec<(Vec<Branch>, Vec<u8>)> {
 
 pub(crate) fn the_fast_path_agrees_with_steps() {
     // Stepping is slow, so each of the lab's CPUs does a part.
-    let (random, real) = PROGRAMS.split_at(2);
+    let (random, real) = PROGRAMS.split_at(3);
     let (fast, stepped) = thread::scope(|scope| {
         let real = scope.spawn(|| follow("step", real));
         let (fast, random) = (follow("fast", &PROGRAMS), follow("step", random));

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod bare_metal;
+mod branch_stacks;
 mod counting;
 mod following;
 mod foreign_vendor;
@@ -163,6 +164,7 @@ fn main() -> ExitCode {
             stock_guests,
             paravirt::tests,
             following::tests,
+            branch_stacks::tests,
         ];
         parts.into_iter().flat_map(|tests| tests()).collect()
     })

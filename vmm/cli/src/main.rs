@@ -1,6 +1,7 @@
 //! The `tallyvm` command. The same executable is also the guest's init and the file server.
 
 mod broker;
+mod count;
 mod doctor;
 mod lab;
 mod logger;
@@ -31,7 +32,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-/// How `run` and `lab` report a failure of their own, as `env` and `timeout` do.
+/// How `run`, `count` and `lab` report a failure of their own, as `env` and `timeout` do.
 const OWN_FAILURE: u8 = 125;
 
 /// A virtual machine monitor whose guests get working performance counters
@@ -46,6 +47,8 @@ struct Cli {
 enum Command {
     /// Boot a guest and run a command in it
     Run(Box<run::Args>),
+    /// Count exactly what a command runs, by function, and compare that with a baseline
+    Count(Box<count::Args>),
     /// List running VMs
     Ps(ps::Args),
     /// End a VM and wait until it is gone
@@ -77,8 +80,10 @@ enum Command {
 fn parse() -> Result<Cli, clap::Error> {
     let matches = Cli::command().try_get_matches()?;
     let mut cli = Cli::from_arg_matches(&matches)?;
-    if let (Command::Run(args), Some((_, matches))) = (&mut cli.command, matches.subcommand()) {
-        args.note_typed(matches);
+    match (&mut cli.command, matches.subcommand()) {
+        (Command::Run(args), Some((_, matches))) => args.note_typed(matches),
+        (Command::Count(args), Some((_, matches))) => args.run.note_typed(matches),
+        _ => {}
     }
     Ok(cli)
 }
@@ -98,10 +103,10 @@ fn main() -> ExitCode {
         });
     }
 
-    // These two pass a command's exit status on, so the usual 1 and 2 are not theirs to use.
+    // These pass a command's exit status on, so the usual 1 and 2 are not theirs to use.
     let wraps_a_command = std::env::args_os()
         .nth(1)
-        .is_some_and(|word| word == "run" || word == "lab");
+        .is_some_and(|word| word == "run" || word == "count" || word == "lab");
     let failure = |usual| ExitCode::from(if wraps_a_command { OWN_FAILURE } else { usual });
 
     if let Some(advice) = vms::advice_on_a_command(std::env::args_os()) {
@@ -121,6 +126,7 @@ fn main() -> ExitCode {
     };
     let result = match cli.command {
         Command::Run(args) => run::run(*args),
+        Command::Count(args) => count::run(&args),
         Command::Ps(args) => ps::run(&args),
         Command::Stop(args) => stop::run(&args),
         Command::Stat(args) => stat::run(&args),

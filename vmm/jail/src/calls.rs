@@ -21,6 +21,7 @@ const KVM_FOR_A_VCPU: &[u32] = &[
     0x9f, 0xa0, // GET_VCPU_EVENTS, SET_VCPU_EVENTS; on a VM, GET_PIT2, SET_PIT2
     0x88, 0x89, // GET_MSRS, SET_MSRS
     0x98, 0x99, // GET_MP_STATE, SET_MP_STATE
+    0x8c, 0x8d, // GET_FPU, SET_FPU
     0xa1, 0xa2, // GET_DEBUGREGS, SET_DEBUGREGS
     0xa4, 0xa5, // GET_XSAVE, SET_XSAVE; on a VM, the second is SIGNAL_MSI
     0xa6, 0xa7, // GET_XCRS, SET_XCRS
@@ -32,7 +33,7 @@ const KVM_FOR_A_VCPU: &[u32] = &[
 /// Those that the VMM needs besides: to start a vCPU, and for snapshots, reboots and quotas.
 #[rustfmt::skip]
 const KVM_FOR_THE_VMM: &[u32] = &[
-    0xa3,       // GET_TSC_KHZ
+    0x91, 0xa3, // GET_CPUID2, GET_TSC_KHZ
     0x61,       // IRQ_LINE
     0x62, 0x63, // GET_IRQCHIP, SET_IRQCHIP
     0x7b, 0x7c, // SET_CLOCK, GET_CLOCK

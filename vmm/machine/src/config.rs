@@ -57,3 +57,14 @@ pub struct Share {
     /// A vhost-user connection to its file server.
     pub backend: UnixStream,
 }
+
+/// Settings beyond a [`Config`], which programs build field by field, and which so cannot grow.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Extras {
+    /// Takes the place of [`Config::vpmu`].
+    pub vpmu: Option<vpmu_kvm::Options>,
+    /// Whether the guest sees the same CPU on all of a vendor's hosts, so that programs choose the
+    /// same code on each.
+    pub has_fixed_cpu: bool,
+}

@@ -9,6 +9,7 @@ use vpmu_lease::protocol::NoticeKind;
 use vpmu_source::{HostModule, SwitchCounter};
 
 use crate::board::Board;
+use crate::count::Counter;
 use crate::devices::platform::POWER_BUTTON_IRQ;
 use crate::ending::{Ending, Exit};
 use crate::error::{Context, Error, Result};
@@ -150,6 +151,15 @@ impl Handle {
         let memory = self.board()?.memory.clone();
         let linux = self.is_linux.then(|| self.pmu.inspector());
         self.traces.open(&self.vcpus, memory, linux, pid)
+    }
+
+    /// Counts what a Linux guest's programs run, `with_paths` between their branches too.
+    /// That excludes a trace.
+    pub fn count(&self, with_paths: bool) -> Result<Counter> {
+        self.may_trace()?;
+        let linux = self.is_linux.then(|| self.pmu.inspector());
+        let claim = (self.traces).claim(&self.vcpus, &self.board()?.memory, linux, true)?;
+        Counter::start(&self.vcpus, claim, with_paths)
     }
 
     /// Whether the tenant's quota lets the host trace the guest. That can change during a trace.

@@ -8,21 +8,23 @@
 //! | Modules | Job |
 //! |---|---|
 //! | `fuzzing`, `machine`, `handle`, `config` | build and run it; reach it from other threads |
-//! | `vcpu`, `snapshot`, `feed`, `trace` | a vCPU's thread, and what makes requests of it |
+//! | `vcpu`, `snapshot`, `feed`, `count`, `trace` | a vCPU's thread, and what makes requests of it |
 //! | `requests`, `board`, `control` | those requests; what the threads share; the control socket |
 //! | `boot`, `devices`, `pti` | load a kernel; emulate devices; tell whether the guest has PTI |
 //! | `sampling`, `vcpu_state`, `stats` | read a vCPU |
-//! | `memory`, `cpuid`, `host`, `ending`, `heap`, `sync`, `vpmu_options`, `error` | the basics |
+//! | `memory`, `fixed_cpu`, `cpuid`, `host`, `ending`, `heap`, `sync`, `vpmu_options`, `error` | the basics |
 
 mod board;
 mod boot;
 mod config;
 pub mod control;
+mod count;
 mod cpuid;
 mod devices;
 mod ending;
 mod error;
 mod feed;
+mod fixed_cpu;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod handle;
@@ -42,7 +44,8 @@ mod vcpu_state;
 mod vpmu_options;
 
 pub use boot::KernelKind;
-pub use config::{Config, Share};
+pub use config::{Config, Extras, Share};
+pub use count::{CodeObject, Counter, Place, Tally};
 pub use cpuid::MAX_CPUS;
 pub use devices::virtio::{Disk, Mac, Tap};
 pub use ending::Exit;

@@ -12,6 +12,7 @@ pub(crate) use tallyvm_virtio::Memory;
 use vm_memory::{
     Bytes, FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
 };
+use vpmu_kvm::CachePlace;
 
 use crate::error::{Context, Error, Result};
 
@@ -113,6 +114,14 @@ pub(crate) fn wipe(memory: &GuestMemoryMmap) -> Result<()> {
 /// The end of the RAM below 4 GiB.
 pub(crate) fn low_end(memory: &GuestMemoryMmap) -> u64 {
     ram(memory).next().map_or(0, |low| low.end)
+}
+
+/// The place for translated code: the first slot and gibibyte that RAM of this size cannot take.
+pub(crate) fn code_cache(bytes: u64) -> CachePlace {
+    CachePlace {
+        slot: 2,
+        address: (HIGH_RAM + bytes).next_multiple_of(1 << 30),
+    }
 }
 
 /// Gives `memory` to the guest. Whoever runs a vCPU must hold a clone of it.

@@ -40,23 +40,24 @@ pub(crate) struct Traces {
 }
 
 impl Traces {
-    /// `linux` is `None` for any other guest.
-    pub(crate) fn open(
+    /// Makes sure that the vCPUs can be followed, and that nobody else has them.
+    /// `linux` is `None` for any other guest. Returns the flag that ends the claim.
+    pub(crate) fn claim(
         &self,
         vcpus: &[Mailbox],
-        memory: Memory,
+        memory: &Memory,
         linux: Option<Arc<Inspector>>,
-        pid: Option<u32>,
-    ) -> Result<Trace> {
+        needs_tasks: bool,
+    ) -> Result<(Arc<Inspector>, Arc<AtomicBool>)> {
         if let Some(inspector) = &linux {
             let state = vcpus[0].ask(VcpuRequest::ReadState)?;
-            inspector.learn(&memory, &state);
-            if inspector.findings().is_none() || inspector.is_booting(&memory, &state) {
+            inspector.learn(memory, &state);
+            if inspector.findings().is_none() || inspector.is_booting(memory, &state) {
                 return Err(Error::Booting);
             }
         }
         let inspector = linux.unwrap_or_default();
-        if pid.is_some() && !inspector.knows_tasks() {
+        if needs_tasks && !inspector.knows_tasks() {
             return Err(Error::NoProcesses);
         }
         let is_over = Arc::<AtomicBool>::default();
@@ -70,7 +71,17 @@ impl Traces {
             }
             latest => *latest = Arc::downgrade(&is_over),
         }
+        Ok((inspector, is_over))
+    }
 
+    pub(crate) fn open(
+        &self,
+        vcpus: &[Mailbox],
+        memory: Memory,
+        linux: Option<Arc<Inspector>>,
+        pid: Option<u32>,
+    ) -> Result<Trace> {
+        let (inspector, is_over) = self.claim(vcpus, &memory, linux, pid.is_some())?;
         let (queue, stretches) = mpsc::sync_channel(QUEUED_STRETCHES);
         let trace = Trace {
             observer: Observer::new(inspector.clone()),
@@ -80,22 +91,30 @@ impl Traces {
             stretches,
             memory,
         };
-        // A vCPU that has begun may fill the queue, so all are asked before any is waited for.
-        let (reply, replies) = mpsc::channel();
-        for vcpu in vcpus {
-            let tracer = Tracer {
-                observer: Observer::new(inspector.clone()),
-                is_over: is_over.clone(),
-                queue: queue.clone(),
-                pid,
-            };
-            vcpu.send(VcpuRequest::Trace(Some(Box::new(tracer)), reply.clone()));
-        }
-        drop(reply);
-        match replies.iter().count() == vcpus.len() {
-            true => Ok(trace),
-            false => Err(Error::Unresponsive),
-        }
+        attach(vcpus, || Tracer {
+            observer: Observer::new(inspector.clone()),
+            is_over: is_over.clone(),
+            queue: queue.clone(),
+            pid,
+        })?;
+        Ok(trace)
+    }
+}
+
+/// Gives each vCPU a sink.
+pub(crate) fn attach<S: BranchSink + 'static>(
+    vcpus: &[Mailbox],
+    sink: impl Fn() -> S,
+) -> Result<()> {
+    // A vCPU that has begun may wait for a reader, so all are asked before any is waited for.
+    let (reply, replies) = mpsc::channel();
+    for vcpu in vcpus {
+        vcpu.send(VcpuRequest::Trace(Some(Box::new(sink())), reply.clone()));
+    }
+    drop(reply);
+    match replies.iter().count() == vcpus.len() {
+        true => Ok(()),
+        false => Err(Error::Unresponsive),
     }
 }
 

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use vpmu_core::Identity;
 use vpmu_kvm::{Model, OnLoss, Options, ParseError, SourceKind};
 
-/// The basic [`Options`] of a vPMU. [`Machine::with_vpmu`](crate::Machine::with_vpmu) takes all.
+/// The basic [`Options`] of a vPMU. [`Extras`](crate::Extras) takes all.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[expect(missing_docs, reason = "`Options` describes each field")]
 pub struct VpmuOptions {
@@ -25,7 +25,7 @@ pub struct VpmuOptions {
 pub enum Error {
     #[error(transparent)]
     Parse(#[from] ParseError),
-    #[error("VpmuOptions cannot hold all of `{0}`; use vpmu_kvm::Options and Machine::with_vpmu")]
+    #[error("VpmuOptions cannot hold all of `{0}`; use vpmu_kvm::Options and Machine::with_extras")]
     NotBasic(Options),
 }
 

@@ -1,6 +1,7 @@
 //! Names single addresses of a guest's programs, or of a bare-metal guest.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use vpmu_guest::Mapping;
 use vpmu_profile::Layer;
@@ -27,6 +28,23 @@ impl Namer {
         })
     }
 
+    /// The address of the lowest segment of a mapping's file, as that file has it.
+    pub fn link_address(&mut self, mapping: &Mapping) -> Option<u64> {
+        self.binary(mapping).map(|binary| binary.base_address())
+    }
+
+    fn binary(&mut self, mapping: &Mapping) -> Option<Arc<Binary>> {
+        if !mapping.image.is_empty() {
+            return Binary::from_bytes(&mapping.image).map(Into::into);
+        }
+        let object = Object {
+            layer: Layer::GuestUser,
+            path: mapping.path.clone(),
+            id: mapping.id.clone(),
+        };
+        (self.store).find(&object, &places(&self.folders, &mapping.path))
+    }
+
     /// The function that has `address`, or else its file in brackets.
     pub fn function(&mut self, mappings: &[Mapping], address: u64) -> Option<String> {
         if let Some(kernel) = &self.bare_kernel {
@@ -36,17 +54,7 @@ impl Namer {
             .iter()
             .find(|mapping| (mapping.start..mapping.end).contains(&address))?;
         let offset = address.wrapping_sub(mapping.base);
-        let object = Object {
-            layer: Layer::GuestUser,
-            path: mapping.path.clone(),
-            id: mapping.id.clone(),
-        };
-        let binary = match mapping.image.is_empty() {
-            true => self
-                .store
-                .find(&object, &places(&self.folders, &mapping.path)),
-            false => Binary::from_bytes(&mapping.image).map(Into::into),
-        };
+        let binary = self.binary(mapping);
         let file = || {
             format!(
                 "[{}]",

@@ -249,10 +249,21 @@ impl Bank {
     /// Counts instructions that the hardware did not see.
     #[inline]
     pub(crate) fn retire(&mut self, mux: &Multiplexer, ring: Rings, retired: Retired) {
+        self.credit(mux, ring, |event| event.within(retired));
+    }
+
+    /// Adds to each running counter what `count` gives for its event.
+    #[inline]
+    pub(crate) fn credit(
+        &mut self,
+        mux: &Multiplexer,
+        ring: Rings,
+        count: impl Fn(Event) -> Option<u64>,
+    ) {
         for run in &self.running {
             let event = run.program.event;
             // Without a meter the count is missing, and a few stray credits would hide that.
-            if let Some(events @ 1..) = event.within(retired)
+            if let Some(events @ 1..) = count(event)
                 && event.rings.contains(ring)
                 && mux.is_metered(run.stream)
             {

@@ -7,6 +7,7 @@ use crate::event::Vendor;
 use crate::layout::{BranchTrace, Layout};
 use crate::model::intel;
 use crate::paravirt;
+use crate::stack::STACK_DEPTH;
 
 pub(crate) const VENDOR: u32 = 0;
 pub(crate) const FEATURES: u32 = 1;
@@ -39,6 +40,7 @@ const ECX_PERFCTR_NB: u32 = 1 << 24;
 const ECX_PERFCTR_LLC: u32 = 1 << 28;
 // Leaf 0x8000_0022.
 const EAX_PERFMON_V2: u32 = 1;
+const EAX_LBR_V2: u32 = 1 << 1;
 
 /// One CPUID leaf.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,6 +127,10 @@ impl Cpuid {
                 let perfmon = self.leaf(AMD_PERFMON);
                 perfmon.eax = EAX_PERFMON_V2;
                 perfmon.ebx = general;
+                if layout.has_lbr {
+                    perfmon.eax |= EAX_LBR_V2;
+                    perfmon.ebx |= (STACK_DEPTH as u32) << 4;
+                }
             }
         }
     }
@@ -140,6 +146,11 @@ impl Cpuid {
         features.eax = paravirt::DOORBELL;
         features.ebx = counters.into();
         features.ecx = u32::from(can_trace) | paravirt::abi::CAN_RELOAD;
+    }
+
+    /// Adds branch stacks to that.
+    pub fn advertise_paravirt_stacks(&mut self) {
+        self.leaf(PARAVIRT + 1).ecx |= paravirt::abi::CAN_STACK;
     }
 
     fn extend_to(&mut self, range: u32, function: u32) {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::follow::Retired;
+use crate::follow::{BranchCounts, Retired};
 
 /// Whose PMU, or whose event encodings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -229,7 +229,8 @@ impl Event {
     }
 
     pub(crate) fn is_credited_in(self, ring: Rings) -> bool {
-        self.rings.contains(ring) && self.within(Retired::ONE).is_some()
+        let count = (self.within(Retired::ONE)).or(BranchCounts::default().count_of(self.kind));
+        self.rings.contains(ring) && count.is_some()
     }
 
     /// How often it happened in these instructions, if a follower can know that.

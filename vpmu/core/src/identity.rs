@@ -76,13 +76,9 @@ impl Cpuid {
             return false;
         }
         let features = self.leaf(FEATURES);
-        let family = (features.eax >> 8 & 0xf) + (features.eax >> 20 & 0xff);
-        let model = features.eax >> 4 & 0xf | features.eax >> 12 & 0xf0;
         let generic = Identity::Generic(Vendor::Intel).signature();
-        features.eax = match (family, model) {
-            // Up to Cannon Lake; Kaby and Comet Lake; Knights Mill; Atoms up to Tremont.
-            (6, ..=0x66 | 0x8e | 0x9e | 0xa5 | 0xa6 | 0x85) => return false,
-            (6, 0x75 | 0x7a | 0x86 | 0x8a | 0x96 | 0x9c) => return false,
+        features.eax = match family_and_model(features.eax) {
+            _ if is_before_ice_lake(features.eax) => return false,
             // Ice Lake and Rocket Lake.
             (6, 0x6a | 0x6c | 0x7d | 0x7e | 0x9d | 0xa7) => LAKEFIELD,
             // Alder Lake and Raptor Lake. For an erratum in INVLPG, Linux does without PCIDs.
@@ -95,6 +91,43 @@ impl Cpuid {
         };
         true
     }
+
+    /// Shows a model that rr knows, and whose branch events are the exact source's: Skylake, or
+    /// the nearest Zen for which Linux chooses the host's mitigations.
+    pub fn fit_model_to_exact_source(&mut self) {
+        const ZEN_1: u32 = 0x0080_0f12;
+        const ZEN_3: u32 = 0x00a0_0f11;
+        let vendor = self.leaf(VENDOR).ebx.to_le_bytes();
+        if vendor == INTEL[0] {
+            self.leaf(FEATURES).eax = Identity::Skylake.signature();
+        } else if vendor == AMD[0] {
+            let signature = match family_and_model(self.leaf(FEATURES).eax) {
+                (0x17, ..0x30) => ZEN_1,
+                (0x17, _) => Identity::Generic(Vendor::Amd).signature(),
+                (0x19.., _) => ZEN_3,
+                _ => return,
+            };
+            self.leaf(FEATURES).eax = signature;
+            self.leaf(EXTENDED_FEATURES).eax = signature;
+        }
+    }
+}
+
+fn family_and_model(signature: u32) -> (u32, u32) {
+    let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+    (family, signature >> 4 & 0xf | signature >> 12 & 0xf0)
+}
+
+/// Whether an Intel CPU with this value of CPUID.01H:EAX has the PMU of Skylake, or an older one.
+pub fn is_before_ice_lake(signature: u32) -> bool {
+    // Up to Cannon Lake; Kaby and Comet Lake; Knights Mill; Atoms up to Tremont.
+    matches!(
+        family_and_model(signature),
+        (
+            6,
+            ..=0x66 | 0x8e | 0x9e | 0xa5 | 0xa6 | 0x85 | 0x75 | 0x7a | 0x86 | 0x8a | 0x96 | 0x9c
+        )
+    )
 }
 
 #[cfg(test)]
@@ -128,5 +161,22 @@ mod tests {
             assert_eq!(shown(Vendor::Intel, host), guest, "{host:#x}");
         }
         assert_eq!(shown(Vendor::Amd, 0xb40f40), (0xb40f40, true));
+    }
+
+    #[test]
+    fn the_exact_source_shows_a_model_that_rr_knows() {
+        for (vendor, host, guest) in [
+            (Vendor::Intel, 0xf06e0, 0x50654),
+            (Vendor::Amd, 0x810f81, 0x800f12), // Zen+
+            (Vendor::Amd, 0x860f81, 0x830f10), // Zen 2
+            (Vendor::Amd, 0xb40f40, 0xa00f11), // Zen 5
+            (Vendor::Amd, 0x600f20, 0x600f20), // Piledriver
+        ] {
+            let mut cpuid = Cpuid(Vec::new());
+            cpuid.impersonate(Identity::Generic(vendor));
+            cpuid.leaf(FEATURES).eax = host;
+            cpuid.fit_model_to_exact_source();
+            assert_eq!(cpuid.leaf(FEATURES).eax, guest, "{host:#x}");
+        }
     }
 }

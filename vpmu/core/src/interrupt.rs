@@ -109,6 +109,9 @@ pub(crate) struct PmiLimiter {
     handlers: [Duration; 2],
     /// Whether the pending interrupt has been reported as held back.
     is_capped: bool,
+    /// Whether a program ran on for the last interrupt's branch stack. Then there is no storm,
+    /// however long a handler takes to read that.
+    pub(crate) had_program_stack: bool,
 }
 
 impl Default for PmiLimiter {
@@ -122,6 +125,7 @@ impl Default for PmiLimiter {
             serviced_at: None,
             handlers: Default::default(),
             is_capped: false,
+            had_program_stack: false,
         }
     }
 }
@@ -259,7 +263,8 @@ impl PmiLimiter {
     /// interrupts. So one that comes sooner after a handler than the handler took costs more.
     fn charge_for_storm(&mut self, now: Instant) {
         let handler = self.handler();
-        if self.serviced_at.take().is_some_and(|at| now < at + handler) {
+        let is_soon = self.serviced_at.take().is_some_and(|at| now < at + handler);
+        if is_soon && !self.had_program_stack {
             self.rate
                 .surcharge((handler * STORM_SHARE).saturating_sub(self.interval));
         }

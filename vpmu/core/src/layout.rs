@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 
 use crate::event::{Architectural, EventKind, Vendor};
-use crate::model::{amd, intel};
+use crate::model::{amd, intel, lbr};
 
 /// A counter, by its bit in the global control and status registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +42,8 @@ pub struct Layout {
     /// CPUID.0AH:EBX: a set bit hides one of Intel's architectural events.
     pub(crate) hidden_events: u32,
     pub(crate) branch_trace: Option<BranchTrace>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_lbr: bool,
 }
 
 impl Serialize for Layout {
@@ -95,6 +97,7 @@ impl Layout {
             fixed,
             hidden_events,
             branch_trace: None,
+            has_lbr: false,
         }
     }
 
@@ -124,6 +127,29 @@ impl Layout {
     /// Whether IA32_MISC_ENABLE should offer BTS.
     pub fn has_branch_trace(&self) -> bool {
         self.branch_trace.is_some()
+    }
+
+    /// The same with last branch records, which also take a follower. Linux finds Intel's only on
+    /// [Skylake](crate::Identity::Skylake).
+    pub fn with_lbr(self) -> Self {
+        Self {
+            has_lbr: true,
+            ..self
+        }
+    }
+
+    /// Whether it has last branch records.
+    pub fn has_lbr(&self) -> bool {
+        self.has_lbr
+    }
+
+    /// Their registers, which the VMM must trap beside [`Self::msr_ranges`].
+    pub fn lbr_msr_ranges(&self) -> &'static [RangeInclusive<u32>] {
+        if self.has_lbr {
+            lbr::msr_ranges(self.vendor)
+        } else {
+            &[]
+        }
     }
 
     /// Whose PMU this is.

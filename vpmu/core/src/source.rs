@@ -15,6 +15,11 @@ pub trait Source {
     /// How long the vCPU has run. Multiplexed counts are scaled by it.
     fn run_time(&mut self) -> Duration;
 
+    /// Whether a follower credits every event that this source opens.
+    fn is_exact(&self) -> bool {
+        false
+    }
+
     /// The guest may soon ask for these events. A source that is slow to open one can start now.
     fn expect_events(&mut self, _events: &[EventKind]) {}
 

@@ -1,5 +1,7 @@
 //! The branch trace store in Intel's debug store area (SDM volume 3B, "BTS and DS Save Area").
 
+use zerocopy::IntoBytes;
+
 use crate::event::Rings;
 use crate::follow::{Branch, LinearMemory};
 
@@ -31,7 +33,9 @@ pub(crate) struct BranchStore {
     pub(crate) has_crossed: bool,
     pub(crate) wants_interrupt: bool,
     pub(crate) dropped: u64,
-    encoded: Vec<u8>,
+    /// Records on their way to the buffer, in either size.
+    wide: Vec<[u64; 3]>,
+    narrow: Vec<[u32; 3]>,
 }
 
 /// The area's fields, as they were read.
@@ -129,19 +133,17 @@ impl BranchStore {
         self.has_crossed &= buffer.fields[INDEX] >= buffer.fields[THRESHOLD];
         let count = Some(branches.len().min(buffer.room() as usize)).filter(|&count| count > 0)?;
 
-        self.encoded.clear();
-        for &Branch { from, to } in &branches[..count] {
-            match buffer.word {
-                8 => self
-                    .encoded
-                    .extend([from, to, 0].map(u64::to_le_bytes).as_flattened()),
-                _ => self.encoded.extend(
-                    [from as u32, to as u32, 0]
-                        .map(u32::to_le_bytes)
-                        .as_flattened(),
-                ),
-            }
-        }
+        let fitting = branches[..count].iter();
+        let encoded = if buffer.word == 8 {
+            self.wide.clear();
+            self.wide.extend(fitting.map(|it| [it.from, it.to, 0]));
+            self.wide.as_bytes()
+        } else {
+            self.narrow.clear();
+            self.narrow
+                .extend(fitting.map(|it| [it.from as u32, it.to as u32, 0]));
+            self.narrow.as_bytes()
+        };
         // Those before an absent page still count.
         let size = buffer.record_size() as usize;
         let mut halves = std::iter::successors(Some(count), |count| {
@@ -149,7 +151,7 @@ impl BranchStore {
         });
         let count = halves.find(|count| {
             memory
-                .write(buffer.fields[INDEX], &self.encoded[..count * size])
+                .write(buffer.fields[INDEX], &encoded[..count * size])
                 .is_some()
         })?;
         buffer.fields[INDEX] += (count * size) as u64;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use kvm_ioctls::Kvm;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use vpmu_core::{Allowance, Event, EventKind, Meter, Refusal, Source, Vendor};
+use vpmu_core::{Allowance, Architectural, Event, EventKind, Meter, Refusal, Source, Vendor};
 use vpmu_lease::{Events, Lease, Tier};
 use vpmu_source::{
     Attachment, Borrowed, Clock, Exact, Hardware, HostModule, HostPmu, Obstacle, Reserved,
@@ -137,13 +137,17 @@ impl Backend {
         }
     }
 
-    pub(crate) fn can_count(&self, kind: EventKind) -> bool {
+    /// Whether the guest is to see the event.
+    pub(crate) fn shows(&self, kind: EventKind) -> bool {
         match self {
             Self::Perf(pmu) | Self::Borrowed { pmu, .. } | Self::Reserved { pmu, .. } => {
                 pmu.can_count(kind)
             }
             Self::Clock { .. } => Clock::can_count(kind),
-            Self::Exact { .. } => Exact::can_count(kind),
+            // Many tools give up if they cannot open cycles. Starting them reports the loss.
+            Self::Exact { .. } => {
+                Exact::can_count(kind) || kind == EventKind::Architectural(Architectural::Cycles)
+            }
         }
     }
 
@@ -226,6 +230,7 @@ impl Backend {
                 Box::new(source)
             }
             Self::Exact { has_module } => Box::new(AttachedExact {
+                has_skylakes_events: vpmu_core::is_before_ice_lake(vcpu.signature()?),
                 _module: has_module.then(attach).transpose()?,
             }),
         };
@@ -235,12 +240,25 @@ impl Backend {
 
 /// The exact source. On a thread that is attached to the host's module, RDPMC always faults.
 struct AttachedExact {
+    has_skylakes_events: bool,
     _module: Option<Rc<Attachment>>,
 }
 
 impl Source for AttachedExact {
     fn open(&mut self, event: Event) -> Result<Box<dyn Meter>, Refusal> {
-        Exact.open(event)
+        // From Ice Lake on this is the taken conditional branches, and no longer all of them.
+        const CONDITIONAL: EventKind = EventKind::Raw {
+            vendor: Vendor::Intel,
+            config: 0x01c4,
+        };
+        match event.kind {
+            CONDITIONAL if !self.has_skylakes_events => Err(Refusal::Unsupported),
+            _ => Exact.open(event),
+        }
+    }
+
+    fn is_exact(&self) -> bool {
+        true
     }
 
     fn run_time(&mut self) -> Duration {

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use vm_memory::GuestMemoryMmap;
-use vpmu_core::{AfterRun, Allowance, Fault, Loss, LossKind, Rings};
+use vpmu_core::{AfterRun, Allowance, BranchFilter, BranchStack, Fault, Loss, LossKind, Rings};
 use vpmu_lease::protocol::NoticeKind;
 use vpmu_source::WakeTimer;
 
@@ -42,6 +42,7 @@ pub(crate) struct Driver<'a> {
     pub(crate) was_touched: bool,
     /// Whether the source timed the last run, and so wants to know how it ended.
     wants_ring: bool,
+    has_lbr: bool,
     has_lost: bool,
     was_credited: bool,
     pub(crate) entered_at: Instant,
@@ -70,6 +71,7 @@ impl<'a> Driver<'a> {
             timer: WakeTimer::new(KICK).context("create the vPMU's timer")?,
             lease: lease.map(|lease| VcpuLease::new(lease, id)),
             wants_ring: false,
+            has_lbr: shared.shape.has_lbr(),
             has_lost: false,
             was_credited: false,
             entered_at: Instant::now(),
@@ -238,6 +240,17 @@ impl<'a> Driver<'a> {
     pub(crate) fn followed_rings(&self) -> (Rings, Rings) {
         let counted = self.is_exact().then(|| self.engine.counted_rings());
         (counted.unwrap_or_default(), self.engine.traced_rings())
+    }
+
+    pub(crate) fn has_lbr(&self) -> bool {
+        self.has_lbr
+    }
+
+    /// The branch stack that a PMI is waiting for, and its filter.
+    #[inline]
+    pub(crate) fn awaited_stack(&mut self) -> Option<(&mut BranchStack, BranchFilter)> {
+        let stack = self.has_lbr.then(|| self.engine.branch_stack())??;
+        stack.filter().map(|filter| (stack, filter))
     }
 
     pub(crate) fn is_exact(&self) -> bool {

@@ -16,7 +16,7 @@ use crate::engine::{Engine, Ram};
 use crate::error::{Context, Error, Result};
 use crate::host::{self, enable_cap};
 use crate::losses::{LossLog, VpmuStatus};
-use crate::options::{Model, OnLoss, Options};
+use crate::options::{Model, OnLoss, Options, ParseError, SourceKind};
 use crate::resolve::{Counters, Resolved};
 use crate::{msr, rdpmc};
 
@@ -30,6 +30,7 @@ pub(crate) enum Shape {
         counters: u8,
         vendor: Vendor,
         can_trace: bool,
+        has_lbr: bool,
     },
 }
 
@@ -77,7 +78,8 @@ impl EmulatedPmu {
         else {
             return Ok(None);
         };
-        if options.cpu.is_none() && !options.keeps_cpu && cpuid.fit_model_number() {
+        let chooses_cpu = options.cpu.is_none() && !options.keeps_cpu;
+        if chooses_cpu && cpuid.fit_model_number() {
             log::debug!("the guest is shown a generic Intel CPU; cpu=host shows it the host's");
         }
         let shape = match counters {
@@ -87,10 +89,28 @@ impl EmulatedPmu {
                     (true, false) => layout.with_branch_trace(BranchTrace::ByMode),
                     (false, _) => layout,
                 };
-                Shape::registers(known.unwrap_or(layout), options.cpu, cpuid)
+                let layout = if options.lbr {
+                    layout.with_lbr()
+                } else {
+                    layout
+                };
+                // Linux finds Intel's LBR by the model number.
+                let needs_skylake =
+                    options.lbr && layout.vendor() == Vendor::Intel && known.is_none();
+                if needs_skylake && options.keeps_cpu {
+                    return Err(Error::Options(ParseError::NoLbr));
+                }
+                let cpu = options.cpu.or(needs_skylake.then_some(Identity::Skylake));
+                Shape::registers(known.unwrap_or(layout), cpu, cpuid)
             }
-            Counters::Paravirt(counters) => Shape::paravirt(counters, can_trace, cpuid),
+            Counters::Paravirt(counters) => {
+                Shape::paravirt(counters, can_trace, options.lbr, cpuid)
+            }
         };
+        let is_foreign = matches!(model, Model::Registers(vendor) if host_vendor() != Some(vendor));
+        if chooses_cpu && !is_foreign && backend.kind() == SourceKind::Exact {
+            cpuid.fit_model_to_exact_source();
+        }
         // Only Linux's #GP hook stays in place without exits, and such a guest's RDPMC can need it.
         let needs_exits = !is_linux
             && matches!(
@@ -160,6 +180,7 @@ impl EmulatedPmu {
             cpu: None,
             keeps_cpu: false,
             bts: Some(can_trace),
+            lbr: self.shape.has_lbr(),
             only_steps: self.only_steps,
             on_loss: self.on_loss,
         }
@@ -192,10 +213,25 @@ impl Shape {
                 counters,
                 vendor,
                 can_trace,
-            } => match Paravirt::new(counters, vendor, source, Ram(memory)) {
-                paravirt if can_trace => Box::new(paravirt.with_branch_trace()),
-                paravirt => Box::new(paravirt),
-            },
+                has_lbr,
+            } => {
+                let mut pmu = Paravirt::new(counters, vendor, source, Ram(memory));
+                if can_trace {
+                    pmu = pmu.with_branch_trace();
+                }
+                Box::new(if has_lbr {
+                    pmu.with_branch_stacks()
+                } else {
+                    pmu
+                })
+            }
+        }
+    }
+
+    pub(crate) fn has_lbr(&self) -> bool {
+        match *self {
+            Self::Registers { layout, .. } => layout.has_lbr(),
+            Self::Paravirt { has_lbr, .. } => has_lbr,
         }
     }
 
@@ -234,12 +270,16 @@ impl Shape {
         }
     }
 
-    fn paravirt(counters: u8, can_trace: bool, cpuid: &mut Cpuid) -> Self {
+    fn paravirt(counters: u8, can_trace: bool, has_lbr: bool, cpuid: &mut Cpuid) -> Self {
         cpuid.advertise_paravirt(counters, can_trace);
+        if has_lbr {
+            cpuid.advertise_paravirt_stacks();
+        }
         Self::Paravirt {
             vendor: host::vendor(),
             counters,
             can_trace,
+            has_lbr,
         }
     }
 
@@ -256,7 +296,8 @@ impl Shape {
                 };
                 let registers = flagged(layout.msr_ranges(), MsrFilterRangeFlags::all());
                 let aliases = flagged(rdpmc::aliases(is_linux), MsrFilterRangeFlags::READ);
-                registers.chain(aliases).collect()
+                let lbr = flagged(layout.lbr_msr_ranges(), MsrFilterRangeFlags::all());
+                registers.chain(lbr).chain(aliases).collect()
             }
             Self::Paravirt { .. } if has_fast_path => Vec::new(),
             Self::Paravirt { .. } => vec![(DOORBELL..=DOORBELL, MsrFilterRangeFlags::WRITE)],

@@ -42,6 +42,11 @@ pub enum Error {
          model=paravirt, and without traces or source=exact"
     )]
     TooManyHooks(usize),
+    #[error(
+        "the guest's kernel has written to the memory that holds its translated code; run it with \
+         follow=step, or without traces and source=exact"
+    )]
+    DamagedCache,
     #[error("the saved state is not one that this vPMU can have had")]
     BadState,
     #[error("cannot {action}")]

@@ -65,14 +65,16 @@ pub struct Options {
     pub keeps_cpu: bool,
     /// Whether the guest can trace its branches.
     pub bts: Option<bool>,
+    /// Whether its samples can have branch stacks.
+    pub lbr: bool,
     /// Whether a follower is to have the CPU run every instruction, as a reference.
     pub only_steps: bool,
     /// What a loss leads to.
     pub on_loss: OnLoss,
 }
 
-const KEYS: [&str; 7] = [
-    "model", "source", "counters", "cpu", "bts", "follow", "on-loss",
+const KEYS: [&str; 8] = [
+    "model", "source", "counters", "cpu", "bts", "lbr", "follow", "on-loss",
 ];
 const MODELS: &[(&str, Model)] = &[
     ("intel", Model::Registers(Vendor::Intel)),
@@ -90,7 +92,7 @@ const CPUS: &[(&str, Option<Identity>)] = &[
     ("skylake", Some(Identity::Skylake)),
     ("sapphire-rapids", Some(Identity::SapphireRapids)),
 ];
-const BTS: &[(&str, bool)] = &[("on", true), ("off", false)];
+const SWITCH: &[(&str, bool)] = &[("on", true), ("off", false)];
 const ON_LOSS: &[(&str, OnLoss)] = &[("warn", OnLoss::Warn), ("fail", OnLoss::Fail)];
 
 /// Why the options make no sense.
@@ -114,6 +116,10 @@ pub enum ParseError {
     CpuOfOtherVendor,
     #[error("the amd model has no branch trace store; take model=intel or model=paravirt")]
     NoBts,
+    #[error(
+        "the intel model has branch stacks only as Skylake; leave cpu= out, or take model=paravirt"
+    )]
+    NoLbr,
     #[error("model=native leaves the PMU to KVM, so {0} does not apply; leave one of them out")]
     NotNative(&'static str),
 }
@@ -172,8 +178,10 @@ Give the guest performance counters. OPTIONS are comma-separated:
   counters=N                     general counters per vCPU [default: what the host has free]
   cpu=host|skylake|sapphire-rapids
                                  the CPU model that the guest sees, and perf names events by
-                                 [default: the host's, but a generic one from Ice Lake on]
+                                 [default: the host's, but a generic one from Ice Lake on;
+                                 with source=exact, one that rr knows]
   bts=on|off                     let the guest trace branches [default: on, but amd has none]
+  lbr=on|off                     branch stacks, for perf record -b and -j [default: off]
   follow=fast|step               how traced code is run; step is a reference [default: fast]
   on-loss=warn|fail              when a count is short or an estimate [default: warn]";
 
@@ -196,9 +204,13 @@ Give the guest performance counters. OPTIONS are comma-separated:
         if self.bts == Some(true) && model == Model::Registers(Vendor::Amd) {
             return Err(ParseError::NoBts);
         }
+        if self.lbr && self.cpu == Some(Identity::SapphireRapids) {
+            return Err(ParseError::NoLbr);
+        }
         let only_ours = [
             ("source=", self.source.is_some()),
             ("bts=on", self.bts == Some(true)),
+            ("lbr=on", self.lbr),
             ("follow=step", self.only_steps),
             ("on-loss=fail", self.on_loss == OnLoss::Fail),
         ];
@@ -225,7 +237,8 @@ impl fmt::Display for Options {
             self.source.map(|source| source.to_string()),
             self.counters.map(|count| count.to_string()),
             (self.cpu.is_some() || self.keeps_cpu).then(|| name_of(CPUS, self.cpu).into()),
-            self.bts.map(|bts| name_of(BTS, bts).into()),
+            self.bts.map(|bts| name_of(SWITCH, bts).into()),
+            self.lbr.then(|| "on".into()),
             self.only_steps.then(|| "step".into()),
             (self.on_loss == OnLoss::Fail).then(|| "fail".into()),
         ];
@@ -266,7 +279,8 @@ impl FromStr for Options {
                     options.keeps_cpu = options.cpu.is_none();
                 }
                 "on-loss" => options.on_loss = choose(key, value, ON_LOSS)?,
-                "bts" => options.bts = Some(choose(key, value, BTS)?),
+                "bts" => options.bts = Some(choose(key, value, SWITCH)?),
+                "lbr" => options.lbr = choose(key, value, SWITCH)?,
                 "follow" => {
                     options.only_steps = choose(key, value, &[("fast", false), ("step", true)])?
                 }
@@ -314,8 +328,7 @@ mod tests {
             Ok(expected)
         );
         assert_eq!("".parse(), Ok(Options::default()));
-        let all =
-            "model=intel,source=exact,counters=2,cpu=skylake,bts=off,follow=step,on-loss=fail";
+        let all = "model=intel,source=exact,counters=2,cpu=skylake,bts=off,lbr=on,follow=step,on-loss=fail";
         for text in [all, "model=paravirt,cpu=host"] {
             assert_eq!(text.parse::<Options>().unwrap().to_string(), text);
         }
@@ -330,6 +343,7 @@ mod tests {
         assert!(complaint("model=amd,counters=7").contains("1 to 6"));
         assert!(complaint("model=paravirt,counters=17").contains("1 to 16"));
         assert!(complaint("model=amd,bts=on").contains("model=intel"));
+        assert!(complaint("cpu=sapphire-rapids,lbr=on").contains("only as Skylake"));
         assert!(complaint("counters=many").contains("2 to 8"));
         assert!(complaint("model=amd,model=intel").contains("twice"));
         assert!(complaint("model=amd,cpu=skylake").contains("Intel CPU"));

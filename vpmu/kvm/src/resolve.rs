@@ -31,6 +31,7 @@ impl Resolved {
         let takes_defaults = (options.model, options.source, options.counters, options.cpu)
             == (None, None, None, None)
             && options.bts != Some(true)
+            && !options.lbr
             && options.on_loss == OnLoss::Warn;
         match Self::within_quota(options, model, lease) {
             Err(Error::Quota(why)) if takes_defaults => {
@@ -87,7 +88,7 @@ impl Resolved {
         };
         let counters = match model {
             Model::Registers(vendor) => {
-                let shown = |kind| backend.can_count(kind) && allowance.allows(kind);
+                let shown = |kind| backend.shows(kind) && allowance.allows(kind);
                 let general = general(Layout::new(vendor, 0, shown).fixed());
                 let mut layout = Layout::new(vendor, general, shown);
                 if let (Some(reserved @ 1..), None) = (backend.reserved(), options.counters) {
@@ -115,7 +116,7 @@ pub(crate) fn check_broker(lease: &Lease) -> Result<(), Error> {
 pub(crate) fn take(lease: &Lease, options: &Options, wanted: u8) -> Result<u8, Error> {
     let ask = Ask {
         least: options.counters.unwrap_or(0),
-        needs_bts: options.bts == Some(true),
+        needs_bts: options.bts == Some(true) || options.lbr,
         wanted,
         ..Ask::default()
     };

@@ -1,8 +1,8 @@
 //! The vCPU ioctls that the vPMU uses, behind a trait so that tests can do without KVM.
 
 use kvm_bindings::{
-    KVM_MP_STATE_RUNNABLE, kvm_debugregs, kvm_guest_debug, kvm_lapic_state, kvm_msi, kvm_regs,
-    kvm_sregs, kvm_vcpu_events,
+    KVM_MAX_CPUID_ENTRIES, KVM_MP_STATE_RUNNABLE, KVM_VCPUEVENT_VALID_SHADOW, kvm_debugregs,
+    kvm_fpu, kvm_guest_debug, kvm_lapic_state, kvm_msi, kvm_regs, kvm_sregs, kvm_vcpu_events,
 };
 use kvm_ioctls::{SyncReg, VcpuFd, VmFd};
 
@@ -39,6 +39,10 @@ pub(crate) trait Vcpu {
     fn lapic(&self) -> Result<kvm_lapic_state>;
     fn nmi(&self) -> Result<()>;
     fn tsc_khz(&self) -> Result<u32>;
+    /// The family and model that the guest sees, as CPUID.01H:EAX has them.
+    fn signature(&self) -> Result<u32>;
+    fn fpu(&self) -> Result<kvm_fpu>;
+    fn set_fpu(&self, fpu: &kvm_fpu) -> Result<()>;
     /// Has the next `KVM_RUN` finish the instruction that exited, and return.
     fn exit_immediately(&mut self);
     /// Makes that `KVM_RUN` now.
@@ -89,7 +93,10 @@ impl Vcpu for VcpuFd {
     }
 
     fn set_events(&self, events: kvm_vcpu_events) -> Result<()> {
-        let events = kvm_vcpu_events { flags: 0, ..events };
+        let events = kvm_vcpu_events {
+            flags: KVM_VCPUEVENT_VALID_SHADOW,
+            ..events
+        };
         self.set_vcpu_events(&events)
             .context("set a vCPU's pending events")
     }
@@ -126,6 +133,20 @@ impl Vcpu for VcpuFd {
 
     fn tsc_khz(&self) -> Result<u32> {
         self.get_tsc_khz().context("read the TSC's frequency")
+    }
+
+    fn signature(&self) -> Result<u32> {
+        let cpuid = (self.get_cpuid2(KVM_MAX_CPUID_ENTRIES)).context("read a vCPU's CPUID")?;
+        let leaf = cpuid.as_slice().iter().find(|leaf| leaf.function == 1);
+        Ok(leaf.map_or(0, |leaf| leaf.eax))
+    }
+
+    fn fpu(&self) -> Result<kvm_fpu> {
+        self.get_fpu().context("read a vCPU's x87 state")
+    }
+
+    fn set_fpu(&self, fpu: &kvm_fpu) -> Result<()> {
+        VcpuFd::set_fpu(self, fpu).context("set a vCPU's x87 state")
     }
 
     fn exit_immediately(&mut self) {

@@ -12,7 +12,7 @@ use vpmu_lease::{Introspect, Lease};
 
 use crate::emulated::{EmulatedPmu, Shape};
 use crate::error::{Error, Result};
-use crate::follow::{self, LastBranch};
+use crate::follow::{self, CachePlace, CodeCache, LastBranch};
 use crate::hooks::{self, Hooks, SavedHook};
 use crate::lease::{LeaseStatus, VmLease};
 use crate::losses::VpmuStatus;
@@ -35,6 +35,8 @@ pub struct VmConfig {
     pub lease: Option<Arc<Lease>>,
     /// For a restored guest: what [`VmPmu::layout`] gave when it was saved.
     pub layout: Option<Layout>,
+    /// Where translated code may go. Without it, followed programs run about a hundred times slower.
+    pub code_cache: Option<CachePlace>,
 }
 
 impl VmConfig {
@@ -46,6 +48,7 @@ impl VmConfig {
             is_linux: true,
             lease: None,
             layout: None,
+            code_cache: None,
         }
     }
 }
@@ -94,6 +97,10 @@ impl VmPmu {
                     )?;
                 }
             }
+        }
+        // KVM's own PMU would count the translations' instructions as the guest's.
+        if let (Some(place), None) = (config.code_cache, &pmu.native) {
+            pmu.follow.cache = CodeCache::new(vm, cpuid, place, config.vcpus)?;
         }
         // The lease may kick a vCPU at any time.
         kick::install_handler()?;

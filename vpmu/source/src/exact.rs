@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use vpmu_core::{Architectural, Event, EventKind, Health, Meter, Reading, Refusal, Source};
+use vpmu_core::{
+    Architectural, BranchCounts, Event, EventKind, Health, Meter, Reading, Refusal, Source,
+};
 
-/// Instructions and branches, and no other event. Its meters stand still: the VMM must follow the
+/// Instructions and kinds of branch, and no other event. Its meters stand still: the VMM must follow the
 /// [counted rings](vpmu_core::Followed::counted_rings), and credit all that runs in them.
 pub struct Exact;
 
@@ -13,6 +15,7 @@ impl Exact {
     pub fn can_count(kind: EventKind) -> bool {
         use Architectural::{Branches, Instructions};
         matches!(kind, EventKind::Architectural(Instructions | Branches))
+            || BranchCounts::default().count_of(kind).is_some()
     }
 }
 
@@ -22,6 +25,10 @@ impl Source for Exact {
             true => Ok(Box::new(Self)),
             false => Err(Refusal::Unsupported),
         }
+    }
+
+    fn is_exact(&self) -> bool {
+        true
     }
 
     /// It is never short of meters, so nothing is scaled by this.

@@ -1,6 +1,7 @@
 //! What a VMM must know of an instruction that it has the CPU run.
 
 use iced_x86::{Code, Decoder, DecoderOptions, Mnemonic};
+use vpmu_core::BranchKind;
 
 /// The longest instruction.
 pub(crate) const LONGEST: usize = 15;
@@ -55,6 +56,20 @@ impl Instruction {
             length: decoded.len() as u8,
             class: classify(&decoded),
         }
+    }
+
+    /// The same instruction's kind, if it is a near branch.
+    pub fn branch_kind(code: &[u8], bits: u32) -> Option<BranchKind> {
+        let decoded = Decoder::new(bits, code, DecoderOptions::NONE).decode();
+        let Class::Branch { is_conditional } = classify(&decoded) else {
+            return None;
+        };
+        Some(match decoded.mnemonic() {
+            _ if is_conditional => BranchKind::Conditional,
+            Mnemonic::Call => BranchKind::Call,
+            Mnemonic::Ret => BranchKind::Return,
+            _ => BranchKind::Jump,
+        })
     }
 
     /// The offsets of the instructions in 64-bit `code` by which a kernel can return to user mode.

@@ -5,14 +5,14 @@
 
 use iced_x86::{Decoder, DecoderOptions};
 use vm_memory::GuestMemoryMmap;
-use vpmu_core::{Branch, Headroom, Retired};
+use vpmu_core::{Branch, BranchCounts, Headroom, Retired};
 
 use crate::decode::decode;
 use crate::execute::{Core, Flow};
 use crate::instruction::LONGEST;
 use crate::mmu::Mmu;
 use crate::op::{FS_BASE, GS_BASE, Op, SLOTS, Size};
-use crate::{Context, Registers};
+use crate::{BlockCount, Context, Registers};
 
 const BLOCKS: usize = 8192;
 const BLOCK_BYTES: usize = 96;
@@ -36,6 +36,8 @@ struct Block {
 pub struct Run {
     /// The instructions that it completed.
     pub retired: Retired,
+    /// The branches among them.
+    pub branch_counts: BranchCounts,
     /// Whether the next instruction is one for the CPU.
     pub is_stuck: bool,
     /// How many instructions it had completed with its last STI.
@@ -43,6 +45,18 @@ pub struct Run {
 }
 
 impl Run {
+    fn since(&self, before: &Self, address: u64) -> BlockCount {
+        let (now, then) = (self.branch_counts, before.branch_counts);
+        BlockCount {
+            instructions: self.retired.instructions - before.retired.instructions,
+            branch_counts: BranchCounts {
+                not_taken: now.not_taken - then.not_taken,
+                taken: std::array::from_fn(|kind| now.taken[kind] - then.taken[kind]),
+            },
+            address,
+        }
+    }
+
     /// Whether the last instruction was STI, so that no interrupt may come before the next.
     pub fn is_in_shadow(&self) -> bool {
         self.shadow_ends > 0 && self.shadow_ends == self.retired.instructions
@@ -80,6 +94,19 @@ impl<'m> Interpreter<'m> {
         branches: &mut Vec<Branch>,
         should_stop: impl Fn() -> bool,
     ) -> Run {
+        self.run_and_count(context, registers, headroom, branches, None, should_stop)
+    }
+
+    /// The same, and adds what it runs of each block to `blocks`.
+    pub fn run_and_count(
+        &mut self,
+        context: &Context,
+        registers: &mut Registers,
+        headroom: Headroom,
+        branches: &mut Vec<Branch>,
+        mut blocks: Option<&mut Vec<BlockCount>>,
+        should_stop: impl Fn() -> bool,
+    ) -> Run {
         let checks_alignment = registers.rflags & FLAG_ALIGNMENT_CHECK != 0;
         if checks_alignment && context.level == 3 {
             return Run {
@@ -106,17 +133,22 @@ impl<'m> Interpreter<'m> {
             && run.retired.instructions < headroom.instructions
             && branches.len() < most_branches
         {
+            let before = blocks.is_some().then_some((registers.rip, run));
             self.run_block(
                 &mut registers.rip,
                 headroom.instructions,
                 &mut run,
                 branches,
             );
+            if let (Some(blocks), Some((address, before))) = (&mut blocks, before) {
+                blocks.push(run.since(&before, address));
+            }
             if should_stop() {
                 break;
             }
         }
         registers.general.copy_from_slice(&self.core.slots[..16]);
+        run.retired.branches = run.branch_counts.total();
         if run.retired.instructions > 0 {
             registers.rflags = self.core.flags;
         }
@@ -137,10 +169,7 @@ impl<'m> Interpreter<'m> {
         if block.epoch != core.mmu.epoch || block.rip != *rip {
             block.refresh(*rip, core);
         }
-        let Retired {
-            mut instructions,
-            branches: mut seen,
-        } = run.retired;
+        let mut instructions = run.retired.instructions;
         let allowed = (most_instructions - instructions).min(block.ops.len() as u64);
         let (mut next, mut last, epoch) = (*rip, None, block.epoch);
         for op in &block.ops[..allowed as usize] {
@@ -149,10 +178,11 @@ impl<'m> Interpreter<'m> {
                 None => break,
                 Some(Flow::Taken(to)) => {
                     branches.push(Branch { from: next, to });
-                    (next, instructions, seen) = (to, instructions + 1, seen + 1);
+                    run.branch_counts.taken[op.branch_kind() as usize] += 1;
+                    (next, instructions) = (to, instructions + 1);
                     break;
                 }
-                Some(Flow::NotTaken) => seen += 1,
+                Some(Flow::NotTaken) => run.branch_counts.not_taken += 1,
                 Some(Flow::NextInShadow) => run.shadow_ends = instructions + 1,
                 Some(Flow::Next) => {}
             }
@@ -162,10 +192,7 @@ impl<'m> Interpreter<'m> {
             }
         }
         (*rip, run.is_stuck) = (next, last.is_none());
-        run.retired = Retired {
-            instructions,
-            branches: seen,
-        };
+        run.retired.instructions = instructions;
     }
 }
 

@@ -1,4 +1,6 @@
-//! The instruction follower's fast path.
+//! The instruction follower's two fast ways to run a guest's code.
+//!
+//! A [`Translator`] has the vCPU run instrumented copies of a 64-bit program's code.
 //!
 //! An [`Interpreter`] runs a stopped vCPU's ordinary integer code, and notes each branch. It stops
 //! before anything else: a system or vector instruction, an atomic, a fault, device memory, or a
@@ -12,11 +14,34 @@ mod interpreter;
 mod mmu;
 mod op;
 mod page;
+mod translate;
 
 pub use instruction::{Class, Instruction};
 pub use interpreter::{Interpreter, Run};
+pub use translate::{Entrance, Obstacle, Stay, Translator};
 
+use vpmu_core::BranchCounts;
 use vpmu_guest::PagingRegisters;
+
+/// What a follower gives of the code that it runs, beside its totals.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Outputs {
+    /// Each branch that is taken.
+    pub branches: bool,
+    /// A [`BlockCount`] for each block.
+    pub blocks: bool,
+}
+
+/// What has run of a block: the instructions that follow an address in a straight line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BlockCount {
+    /// Of its first instruction.
+    pub address: u64,
+    /// In all of its runs together.
+    pub instructions: u64,
+    /// The branches among them.
+    pub branch_counts: BranchCounts,
+}
 
 /// The registers that interpreted code can change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

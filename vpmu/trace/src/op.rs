@@ -1,6 +1,7 @@
 //! Instructions, decoded into what is quick to run.
 
 use iced_x86::ConditionCode;
+use vpmu_core::BranchKind;
 
 /// Slots after the general registers, which addresses use.
 pub(crate) const ZERO: u8 = 16;
@@ -161,6 +162,16 @@ pub(crate) struct Op {
 }
 
 impl Op {
+    /// For one that has branched.
+    pub(crate) fn branch_kind(&self) -> BranchKind {
+        match self.kind {
+            Kind::Jump => BranchKind::Jump,
+            Kind::Call => BranchKind::Call,
+            Kind::Return => BranchKind::Return,
+            _ => BranchKind::Conditional,
+        }
+    }
+
     /// Whether the next instruction need not run after it.
     pub(crate) fn ends_a_block(&self) -> bool {
         matches!(self.kind, Kind::Jump | Kind::Call | Kind::Return)

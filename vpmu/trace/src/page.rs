@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
@@ -33,6 +34,13 @@ impl<'m> HostPage<'m> {
             start,
             memory: PhantomData,
         })
+    }
+
+    /// Whether these of its bytes are the same in the copy.
+    pub(crate) fn equals(self, copy: &[u8; PAGE as usize], range: Range<usize>) -> bool {
+        let (own, copy) = (self.start.wrapping_add(range.start), &copy[range]);
+        // SAFETY: the range lies within a page, and no reference to the guest's is made.
+        unsafe { libc::memcmp(own.cast(), copy.as_ptr().cast(), copy.len()) == 0 }
     }
 
     #[inline(always)]

@@ -25,7 +25,7 @@ pub(crate) struct Args {
 
     /// Number of vCPUs
     #[arg(long, value_name = "N", default_value_t = default_cpus(), value_parser = parse_cpus)]
-    pub(super) cpus: u8,
+    pub(crate) cpus: u8,
 
     /// Guest memory
     #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = parse_size)]
@@ -83,7 +83,7 @@ pub(crate) struct Args {
     /// Share a host folder with the guest
     #[arg(long, value_name = "HOST[:GUEST][,ro]")]
     #[arg(value_parser = OsStringValueParser::new().try_map(|text| Share::parse(&text)))]
-    pub(super) share: Vec<Share>,
+    pub(crate) share: Vec<Share>,
 
     /// Profile the VM into this file, for `tallyvm report`
     #[arg(long, value_name = "FILE")]
@@ -92,6 +92,14 @@ pub(crate) struct Args {
     /// In a lab: append the recording to this file, which is being copied to the user's
     #[arg(long, hide = true, requires = "record")]
     pub(super) record_through: Option<PathBuf>,
+
+    /// For `tallyvm count`: count the command, and write the tally to this file
+    #[arg(long, hide = true, requires = "command")]
+    pub(super) count_into: Option<PathBuf>,
+
+    /// The same with the paths between its branches
+    #[arg(long, hide = true, requires = "count_into")]
+    pub(super) count_paths: bool,
 
     /// Write the VM's model, source, losses and exit to this file as JSON when it ends
     #[arg(long, value_name = "FILE")]
@@ -115,7 +123,7 @@ pub(crate) struct Args {
 
     /// The command to run in the guest [default: your shell]
     #[arg(trailing_var_arg = true)]
-    pub(super) command: Vec<OsString>,
+    pub(crate) command: Vec<OsString>,
 
     /// Each option that was given, by its long name, with its value if it takes one.
     #[arg(skip)]
@@ -145,6 +153,15 @@ impl Args {
                     .extend(matches.get_raw(id).into_iter().flatten().map(typed));
             }
         }
+    }
+
+    /// The words that ask another tallyvm for these options, but for the `omitted`.
+    pub(crate) fn as_typed(&self, omitted: &[&str]) -> impl Iterator<Item = OsString> {
+        let kept = (self.typed.iter()).filter(|(name, _)| !omitted.contains(&&**name));
+        kept.map(|(name, value)| match value {
+            Some(value) => OsString::from_iter([format!("--{name}=").into(), value.clone()]),
+            None => format!("--{name}").into(),
+        })
     }
 
     pub(super) fn vpmu(&self) -> Option<&VpmuOptions> {

@@ -24,12 +24,11 @@ use tallyvm_images::session::{self, Outcome, Plan, User, splice};
 
 use tallyvm_machine::control::{self, Answer, Claim, Client, Name, Request, Response};
 
-use super::TIME_TO_SHUT_DOWN;
 use super::guest::{Guest, Kind};
-use super::profiling::OwnRecording;
 use super::summary::{Ending, Summary};
 use super::supervisor::{Observed, Running, Supervisor};
 use super::tenancy::{Broker, RELAY};
+use super::{Outputs, TIME_TO_SHUT_DOWN};
 use crate::record::Destination;
 use crate::units::{GIB, format_size};
 use crate::vms;
@@ -39,6 +38,7 @@ const SCRATCH: &str = "/run/lab/scratch";
 const SUMMARY: &str = "summary";
 const CONSOLE: &str = "console";
 const RECORDING: &str = "recording";
+const TALLY: &str = "tally";
 
 /// What the lab needs for itself, mostly as page cache for the files that it passes on.
 const LAB_MEMORY: u64 = GIB;
@@ -54,8 +54,7 @@ const TIME_TO_EXIT: Duration = Duration::from_secs(1);
 pub(super) fn run(
     guest: &Guest,
     supervisor: &Arc<Supervisor>,
-    console_file: Option<File>,
-    recording: Option<OwnRecording>,
+    outputs: Outputs,
     broker: Option<&Broker>,
     claim: &Claim,
     because: &str,
@@ -95,10 +94,14 @@ pub(super) fn run(
             }
         });
     }
-    let (mut destination, recording) = recording.map(|own| (own.destination, own.file)).unzip();
+    let (mut destination, recording) = outputs
+        .recording
+        .map(|own| (own.destination, own.file))
+        .unzip();
     destination.iter_mut().for_each(Destination::keep);
     let run = || following(&scratch, RECORDING, recording, || lab.run(plan));
-    let outcome = following(&scratch, CONSOLE, console_file, run)???;
+    let run = || following(&scratch, TALLY, outputs.tally, run);
+    let outcome = following(&scratch, CONSOLE, outputs.console, run)????;
 
     let written = fs::read(scratch.join(SUMMARY)).unwrap_or_default();
     let mut summary = serde_json::from_slice::<Summary>(&written).ok();
@@ -189,9 +192,9 @@ fn lab_plan(lab: &Lab, guest: &Guest, name: &Name, has_broker: bool) -> anyhow::
 /// The options that the tallyvm inside gets another value for, mostly because they are paths.
 /// Any other is passed on as it was typed.
 #[rustfmt::skip]
-const REPLACED: [&str; 14] = [
-    "broker", "console", "cpus", "disk", "initrd", "kernel", "lab", "memory", "name", "record",
-    "record-through", "restore", "share", "summary",
+const REPLACED: [&str; 15] = [
+    "broker", "console", "count-into", "cpus", "disk", "initrd", "kernel", "lab", "memory", "name",
+    "record", "record-through", "restore", "share", "summary",
 ];
 
 fn inner_options(guest: &Guest, name: &Name) -> io::Result<Vec<OsString>> {
@@ -226,6 +229,9 @@ fn inner_options(guest: &Guest, name: &Name) -> io::Result<Vec<OsString>> {
     if args.console.is_some() {
         option("console", Path::new(SCRATCH).join(CONSOLE).into());
     }
+    if args.count_into.is_some() {
+        option("count-into", Path::new(SCRATCH).join(TALLY).into());
+    }
     if let Some(path) = &args.record {
         option("record", path.into());
         option("record-through", Path::new(SCRATCH).join(RECORDING).into());
@@ -244,14 +250,7 @@ fn inner_options(guest: &Guest, name: &Name) -> io::Result<Vec<OsString>> {
         text.push(if share.writable { "" } else { ",ro" });
         option("share", text);
     }
-    let as_typed = args
-        .typed
-        .iter()
-        .filter(|(name, _)| !REPLACED.contains(&&**name));
-    words.extend(as_typed.map(|(name, value)| match value {
-        Some(value) => OsString::from_iter([format!("--{name}=").into(), value.clone()]),
-        None => format!("--{name}").into(),
-    }));
+    words.extend(args.as_typed(&REPLACED));
     words.push("--".into());
     words.extend(args.command.iter().cloned());
     Ok(words)

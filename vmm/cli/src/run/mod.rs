@@ -6,11 +6,13 @@
 //! | `on_kvm`, `in_lab` | run it here, or hand it to another tallyvm in a lab |
 //! | `supervisor` | answers signals and the control socket meanwhile |
 //! | `profiling` | answers the profiler, and records for `--record` |
+//! | `counting` | counts the command, for `tallyvm count` |
 //! | `tenancy` | finds its broker, and gets its lease |
 //! | `summary` | says how it ended |
 
 mod args;
 mod console;
+mod counting;
 mod devices;
 mod guest;
 mod in_lab;
@@ -51,6 +53,13 @@ enum Place {
     Lab { because: String },
 }
 
+/// The files that are written while the VM runs.
+struct Outputs {
+    console: Option<File>,
+    tally: Option<File>,
+    recording: Option<OwnRecording>,
+}
+
 pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     if args.verbose {
         log::set_max_level(log::LevelFilter::Debug);
@@ -75,9 +84,11 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         .map(|broker| broker.join(&guest, claim.name())))
     .transpose()?;
     let summary_file = create(args.summary.as_deref(), "summary")?;
-    let console_file = create(args.console.as_deref(), "console")?;
-
-    let recording = OwnRecording::create(args)?;
+    let outputs = Outputs {
+        console: create(args.console.as_deref(), "console")?,
+        tally: create(args.count_into.as_deref(), "count-into")?,
+        recording: OwnRecording::create(args)?,
+    };
 
     let emulated = matches!(place, Place::Lab { .. }) || Flavour::current().is_some();
     let supervisor = Supervisor::start(args, claim.name().clone(), emulated, summary_file)?;
@@ -85,15 +96,14 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
 
     let end_lease = || lease.iter().for_each(|lease| lease.end());
     let result = match place {
-        Place::Here => on_kvm::run(&guest, &supervisor, console_file, recording, lease.clone()),
+        Place::Here => on_kvm::run(&guest, &supervisor, outputs, lease.clone()),
         Place::Lab { because } => {
             // The tallyvm inside gets its own.
             end_lease();
             in_lab::run(
                 &guest,
                 &supervisor,
-                console_file,
-                recording,
+                outputs,
                 broker.as_ref(),
                 control.claim(),
                 &because,

@@ -16,7 +16,7 @@ use vpmu_kvm::{Options, VmConfig, VmPmu, msr};
 
 use crate::board::{Board, PowerOn};
 use crate::boot::Boot;
-use crate::config::Config;
+use crate::config::{Config, Extras};
 use crate::cpuid::{self, MAX_CPUS};
 use crate::devices::pci::PciBus;
 use crate::devices::platform::Platform;
@@ -25,6 +25,7 @@ use crate::devices::virtio::Block;
 use crate::devices::{Bus, chipset};
 use crate::ending::{Ending, Exit};
 use crate::error::{Context, Error, Result};
+use crate::fixed_cpu;
 use crate::handle::Handle;
 use crate::requests::{self, Inbox, Mailbox};
 use crate::snapshot::Snapshot;
@@ -55,7 +56,10 @@ struct Processors {
 impl Processors {
     fn new(
         config: &Config,
-        vpmu: Option<Options>,
+        Extras {
+            vpmu,
+            has_fixed_cpu,
+        }: Extras,
         is_linux: bool,
         kvm: &Kvm,
         vm: &Arc<VmFd>,
@@ -64,12 +68,17 @@ impl Processors {
         let mut wanted = VmConfig::new(config.cpus, vpmu);
         wanted.is_linux = is_linux;
         wanted.lease = config.lease.clone();
+        wanted.code_cache = (snapshot.is_none_or(Snapshot::can_have_code_cache))
+            .then(|| memory::code_cache(config.memory));
         wanted.layout = snapshot.and_then(Snapshot::layout);
         // A restored guest has its model number already, and the features with it.
         if let (Some(options), Some(_)) = (&mut wanted.options, snapshot) {
             options.keeps_cpu = true;
         }
         let mut cpuid = cpuid::supported(kvm)?;
+        if has_fixed_cpu {
+            fixed_cpu::apply(&mut cpuid);
+        }
         let pmu = VmPmu::attach(kvm, vm, &mut cpuid, wanted)?;
         // Our own init keeps user mode from using it.
         if pmu.misses_rdpmc() && config.session.is_none() {
@@ -104,11 +113,17 @@ impl Machine {
     /// Builds the machine, and loads its kernel or its snapshot.
     pub fn new(config: Config) -> Result<Self> {
         let vpmu = config.vpmu.as_ref().map(Options::from);
-        Self::with_vpmu(config, vpmu)
+        Self::with_extras(
+            config,
+            Extras {
+                vpmu,
+                ..Extras::default()
+            },
+        )
     }
 
-    /// The same, with these options in place of [`Config::vpmu`].
-    pub fn with_vpmu(mut config: Config, vpmu: Option<Options>) -> Result<Self> {
+    /// The same, with the settings that a [`Config`] cannot hold.
+    pub fn with_extras(mut config: Config, extras: Extras) -> Result<Self> {
         Error::check_range("vCPUs", config.cpus.into(), 1..=MAX_CPUS.into())?;
         let boot = Boot::open(&config.kernel, config.initrd.as_deref(), &config.cmdline)?;
         let is_linux = boot.kernel.kind().is_linux();
@@ -119,8 +134,9 @@ impl Machine {
         let vm = Arc::new(kvm.create_vm().context("create a VM")?);
         memory::register(&vm, &memory)?;
         chipset::add(&vm, is_linux)?;
-        let asks_for_bts = (vpmu.as_ref()).is_some_and(|options| options.bts == Some(true));
-        let Processors { vcpus, cpuid, pmu } = Processors::new(&config, vpmu, is_linux, &kvm, &vm)?;
+        let asks_for_bts = (extras.vpmu.as_ref()).is_some_and(|options| options.bts == Some(true));
+        let Processors { vcpus, cpuid, pmu } =
+            Processors::new(&config, extras, is_linux, &kvm, &vm)?;
         entry.enter(&vcpus[0])?;
         let is_intel = pmu.layout().is_some();
         if asks_for_bts && is_intel && is_linux && pti::is_expected(&config.cmdline, &vcpus[0])? {

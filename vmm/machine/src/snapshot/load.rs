@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use kvm_ioctls::{Cap, VcpuFd};
 use vm_memory::GuestMemoryMmap;
 use vpmu_core::{Cpuid, Layout};
-use vpmu_kvm::{Options, VcpuPmuState};
+use vpmu_kvm::{CachePlace, Options, VcpuPmuState};
 
 use super::contents::{self, Checksum, Fingerprint, LONGEST_RUN};
 use super::state::{SavedDisk, State};
@@ -142,10 +142,11 @@ impl Snapshot {
             asked.counters.or(own.counters),
             asked.bts.or(own.bts),
         );
-        if shape != (own.model, own.counters, own.bts) || asked.cpu.is_some() || asked.keeps_cpu {
+        let changes_cpu = asked.cpu.is_some() || asked.keeps_cpu;
+        if shape != (own.model, own.counters, own.bts) || changes_cpu || asked.lbr && !own.lbr {
             return Err(Error::Differs(
                 format!("has the vPMU {own}"),
-                "model=, counters=, cpu= and bts=",
+                "model=, counters=, cpu=, bts= and lbr=",
             ));
         }
         own.source = asked.source.or(own.source);
@@ -211,6 +212,10 @@ impl Snapshot {
 
     pub(crate) fn pmu(&self, vcpu: u16) -> Option<&VcpuPmuState> {
         self.state.vcpus.get(usize::from(vcpu))?.pmu.as_ref()
+    }
+
+    pub(crate) fn can_have_code_cache(&self) -> bool {
+        CachePlace::suits(&self.state.cpuid, self.cpus())
     }
 
     /// The guest's CPUID, if this host, which would give a new guest `offered`, has all of it.

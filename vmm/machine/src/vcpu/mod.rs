@@ -68,7 +68,7 @@ pub(crate) fn run(
     board.jail(Role::Vcpu)?;
 
     let exit = loop {
-        if !vcpu.pmu.is_in_msr_access() {
+        if !vcpu.pmu.is_busy() {
             control.between_runs(&mut vcpu)?;
         }
         if board.ending.is_reached() {

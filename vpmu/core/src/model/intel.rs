@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::select::EventSelect;
-use super::{Fault, Model, Role, index_from};
+use super::{Fault, Model, Role, index_from, lbr};
 use crate::bank::{Bank, COUNTER_MASK, Program};
 use crate::event::{Architectural, Event, EventKind, Rings, Vendor};
 use crate::layout::{CounterId, Layout};
@@ -20,6 +20,7 @@ const FIXED_CTR_CTRL: u32 = 0x38d;
 const GLOBAL_STATUS: u32 = 0x38e;
 const GLOBAL_CTRL: u32 = 0x38f;
 const GLOBAL_OVF_CTRL: u32 = 0x390;
+const PEBS_ENABLE: u32 = 0x3f1;
 const A_PMC0: u32 = 0x4c1;
 const DS_AREA: u32 = 0x600;
 
@@ -30,6 +31,7 @@ pub(crate) const MSR_RANGES: &[RangeInclusive<u32>] = &[
     FIXED_CTR0..=FIXED_CTR0 + 3,
     PERF_CAPABILITIES..=PERF_CAPABILITIES,
     FIXED_CTR_CTRL..=GLOBAL_OVF_CTRL,
+    PEBS_ENABLE..=PEBS_ENABLE,
     A_PMC0..=A_PMC0 + 7,
     DS_AREA..=DS_AREA,
 ];
@@ -86,7 +88,7 @@ impl FixedControl {
 }
 
 bitflags::bitflags! {
-    /// IA32_DEBUGCTL. Those for LBR, block stepping and SMM are only stored: kernels set them unasked.
+    /// IA32_DEBUGCTL. Kernels set some bits unasked, so those that we have no use for are only stored.
     #[derive(Clone, Copy, Default)]
     struct DebugControl: u64 {
         const LAST_BRANCH = 1;
@@ -129,6 +131,8 @@ enum Register {
     DebugControl,
     DebugStore,
     Capabilities,
+    /// There is no PEBS, but likwid gives up unless it can switch that off. It cannot be read.
+    PebsEnable,
 }
 
 pub(super) struct Intel {
@@ -156,6 +160,7 @@ impl Intel {
         Ok(match msr {
             DEBUGCTL => Register::DebugControl,
             DS_AREA if self.layout.has_branch_trace() => Register::DebugStore,
+            PEBS_ENABLE => Register::PebsEnable,
             PERF_CAPABILITIES => Register::Capabilities,
             FIXED_CTR_CTRL => Register::FixedControl,
             GLOBAL_STATUS => Register::GlobalStatus,
@@ -182,7 +187,10 @@ impl Model for Intel {
             Register::GlobalControl => Role::GlobalControl,
             Register::GlobalStatus => Role::GlobalStatus,
             Register::StatusClear => Role::StatusClear(self.counter_bits | OTHER_STATUS),
-            Register::DebugControl | Register::DebugStore | Register::Capabilities => return None,
+            Register::DebugControl
+            | Register::DebugStore
+            | Register::Capabilities
+            | Register::PebsEnable => return None,
         })
     }
 
@@ -196,6 +204,8 @@ impl Model for Intel {
             Register::StatusClear => 0,
             Register::DebugControl => self.debug_control.bits(),
             Register::DebugStore => store.area,
+            Register::PebsEnable => return Err(Fault),
+            Register::Capabilities if self.layout.has_lbr => FULL_WIDTH_WRITES | lbr::INTEL_FORMAT,
             Register::Capabilities => FULL_WIDTH_WRITES,
         })
     }
@@ -247,6 +257,7 @@ impl Model for Intel {
             // It must be canonical, with the widest addresses that a CPU has.
             Register::DebugStore if !matches!(value >> 56, 0 | 0xff) => return Err(Fault),
             Register::DebugStore => store.area = value,
+            Register::PebsEnable => _ = within(0)?,
             Register::GlobalStatus | Register::Capabilities => return Err(Fault),
         }
         Ok(())
@@ -254,7 +265,7 @@ impl Model for Intel {
 
     fn is_start(&self, msr: u32, value: u64) -> bool {
         match msr {
-            GLOBAL_CTRL => value != 0,
+            GLOBAL_CTRL | PEBS_ENABLE => value != 0,
             FIXED_CTR_CTRL => value & FixedControl::ALL_RINGS != 0,
             DEBUGCTL => !(DebugControl::from_bits_retain(value).of_the_store().rings).is_empty(),
             _ => {
@@ -269,6 +280,10 @@ impl Model for Intel {
             Some(fixed) => u8::try_from(fixed).ok().map(CounterId::Fixed),
             None => u8::try_from(index).ok().map(CounterId::General),
         }
+    }
+
+    fn records_last_branches(&self) -> bool {
+        self.debug_control.contains(DebugControl::LAST_BRANCH)
     }
 
     fn freezes_on_pmi(&self) -> bool {

@@ -2,6 +2,7 @@
 
 pub(crate) mod amd;
 pub(crate) mod intel;
+pub(crate) mod lbr;
 mod select;
 
 use crate::bank::Bank;
@@ -46,6 +47,11 @@ pub(crate) trait Model {
 
     /// The counter that RDPMC means by this index, were the PMU to have it.
     fn rdpmc_counter(&self, index: u32) -> Option<CounterId>;
+
+    /// Whether one of its own registers has switched the last branch records on.
+    fn records_last_branches(&self) -> bool {
+        false
+    }
 
     /// Whether a PMI clears the global control.
     fn freezes_on_pmi(&self) -> bool {

@@ -9,7 +9,7 @@ mod stream;
 use std::time::{Duration, Instant};
 
 use crate::allowance::{Allowance, Gate};
-use crate::event::{Event, Rings};
+use crate::event::{Architectural, Event, EventKind, Rings};
 use crate::follow::Retired;
 use crate::loss::{LossKind, Losses};
 use crate::paravirt::MAX_COUNTERS;
@@ -44,6 +44,8 @@ pub(crate) struct Multiplexer {
     /// Whether the guest may have run since the active streams were read.
     is_stale: bool,
     pub(crate) has_plan: bool,
+    /// Whether what the meters count is not the guest's.
+    pub(crate) drops_counts: bool,
     pub(crate) losses: Losses,
     pub(crate) gate: Gate,
 }
@@ -60,6 +62,7 @@ impl Multiplexer {
             next_sweep: None,
             is_stale: false,
             has_plan: false,
+            drops_counts: false,
             losses: Losses::default(),
             gate: Gate::default(),
         }
@@ -131,6 +134,9 @@ impl Multiplexer {
 
     /// Notes that active events which a follower cannot count are short in `ring`.
     pub(crate) fn note_followed(&mut self, ring: Rings) {
+        if self.source.is_exact() {
+            return;
+        }
         for &Stream { event, .. } in self
             .streams
             .iter()
@@ -142,8 +148,12 @@ impl Multiplexer {
         }
     }
 
-    /// Whether the source has the event at all, though it may have no counter for it now.
-    pub(crate) fn can_count(&mut self, event: Event) -> bool {
+    /// Whether the guest may open the event. The source may have no counter for it now.
+    pub(crate) fn can_open(&mut self, event: Event) -> bool {
+        // Many tools give up if they cannot open cycles. Starting them reports the loss.
+        if self.source.is_exact() && event.kind == EventKind::Architectural(Architectural::Cycles) {
+            return true;
+        }
         let has_it = |stream: &Stream| stream.event == event && stream.is_metered();
         self.streams.iter().any(has_it) || self.open(event).err() != Some(Refusal::Unsupported)
     }
@@ -156,7 +166,10 @@ impl Multiplexer {
             now.saturating_sub(std::mem::replace(since, now))
         });
         for stream in self.streams.iter_mut().filter(|stream| stream.active) {
-            let growth = stream.read(&mut self.losses);
+            let mut growth = stream.read(&mut self.losses);
+            if let (true, Some(events)) = (self.drops_counts, &mut growth) {
+                stream.total = stream.total.wrapping_sub(std::mem::take(events));
+            }
             stream.measured = growth.filter(|_| stream.is_metered());
             let Some(elapsed) = elapsed else { continue };
             match growth {

@@ -7,6 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use super::MAX_COUNTERS;
 use crate::event::{Architectural, Event, EventKind, Rings, Vendor};
 use crate::model::{self, Fault};
+use crate::stack::BranchFilter;
 
 pub(crate) const SIGNATURE: [[u8; 4]; 3] = [*b"tall", *b"yvm ", *b"vPMU"];
 
@@ -16,11 +17,19 @@ pub(super) const READINGS: u64 = 8;
 pub(super) const TRACE_READING: u64 = READINGS + MAX_COUNTERS as u64 * size_of::<Reading>() as u64;
 pub(super) const RELOADS: u64 = TRACE_READING + size_of::<TraceReading>() as u64;
 pub(super) const DUES: u64 = RELOADS + 8 * MAX_COUNTERS as u64;
+/// The guest's filter; then how many branches the VMM has put after that.
+pub(super) const STACK_FILTER: u64 = DUES + 8 * MAX_COUNTERS as u64;
+pub(super) const STACK_LENGTH: u64 = STACK_FILTER + 8;
+pub(super) const STACK: u64 = STACK_LENGTH + 8;
 pub(super) const COMMANDS: u64 = 1024;
 pub(super) const COMMANDS_SIZE: usize = (PAGE_SIZE - COMMANDS) as usize;
 
 /// In ECX of the second leaf.
 pub(crate) const CAN_RELOAD: u32 = 2;
+pub(crate) const CAN_STACK: u32 = 4;
+
+/// In a stack's filter, the bit of the first kind of branch. The rings are the lowest two.
+const FIRST_KIND: u64 = 1 << 8;
 
 /// At [`INTERRUPTED`].
 pub(super) const PAUSED: u64 = 1;
@@ -197,6 +206,13 @@ pub(super) fn rings(bits: u32) -> Result<Rings, Refusal> {
         .ok_or(Refusal::Invalid)
 }
 
+/// `None` if the guest wants no stacks.
+pub(super) fn stack_filter(bits: u64) -> Option<BranchFilter> {
+    let rings = Rings::from_bits_truncate(bits as u8);
+    let kinds = std::array::from_fn(|kind| bits & FIRST_KIND << kind != 0);
+    (!rings.is_empty()).then_some(BranchFilter { rings, kinds })
+}
+
 impl EventName {
     /// Its group and value as a choice of a plan. It must have been decoded.
     pub(super) fn as_choice(self) -> (u32, u64) {
@@ -237,6 +253,7 @@ mod tests {
     use vpmu_headers::{Header, layout};
 
     use super::*;
+    use crate::BranchKind;
 
     #[test]
     fn the_guests_header_agrees() {
@@ -267,6 +284,18 @@ mod tests {
             ("VPMU_PV_RELOADED", RELOADED),
             ("offsetof(struct vpmu_pv_page, reloads)", RELOADS),
             ("offsetof(struct vpmu_pv_page, dues)", DUES),
+            ("VPMU_PV_CAN_STACK", CAN_STACK.into()),
+            ("VPMU_PV_STACK_DEPTH", crate::STACK_DEPTH as u64),
+            (
+                "VPMU_PV_CONDITIONAL",
+                FIRST_KIND << BranchKind::Conditional as u8,
+            ),
+            ("VPMU_PV_JUMP", FIRST_KIND << BranchKind::Jump as u8),
+            ("VPMU_PV_CALL", FIRST_KIND << BranchKind::Call as u8),
+            ("VPMU_PV_RETURN", FIRST_KIND << BranchKind::Return as u8),
+            ("offsetof(struct vpmu_pv_page, stack_filter)", STACK_FILTER),
+            ("offsetof(struct vpmu_pv_page, stack_length)", STACK_LENGTH),
+            ("offsetof(struct vpmu_pv_page, stack)", STACK),
             ("VPMU_PV_UNKNOWN", Refusal::Unknown as u64),
             ("VPMU_PV_INVALID", Refusal::Invalid as u64),
             ("VPMU_PV_UNSUPPORTED", Refusal::Unsupported as u64),

@@ -167,6 +167,11 @@ impl Counters {
 
     /// Counts instructions that the hardware did not see.
     pub(super) fn retire(&mut self, ring: Rings, retired: Retired) {
+        self.credit(ring, |event| event.within(retired));
+    }
+
+    /// Adds to each counter that is counting what `count` gives for its event.
+    pub(super) fn credit(&mut self, ring: Rings, count: impl Fn(Event) -> Option<u64>) {
         let counting = self.counting();
         for (index, reading) in self.readings[..self.len].iter_mut().enumerate() {
             if counting >> index & 1 != 0
@@ -175,9 +180,7 @@ impl Counters {
                 }) = &self.programs[index]
                 && event.rings.contains(ring)
             {
-                reading.count = reading
-                    .count
-                    .wrapping_add(event.within(retired).unwrap_or(0));
+                reading.count = reading.count.wrapping_add(count(*event).unwrap_or(0));
             }
         }
     }

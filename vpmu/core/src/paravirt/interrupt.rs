@@ -2,8 +2,11 @@
 
 use std::time::Instant;
 
+use zerocopy::IntoBytes;
+
 use super::{GuestRam, MAX_COUNTERS, Paravirt, abi};
 use crate::interrupt::{Delivery, InterruptSink};
+use crate::stack::is_of_a_program;
 
 impl<R: GuestRam> Paravirt<R> {
     pub(super) fn interrupt<S: InterruptSink>(
@@ -39,6 +42,23 @@ impl<R: GuestRam> Paravirt<R> {
             self.limiter.raised(now, delivery);
         }
         Ok(())
+    }
+
+    /// Puts the branch stack in the page. Returns false if the PMI has to wait for that.
+    pub(super) fn publish_stack(&mut self) -> bool {
+        let filter =
+            (self.stack.as_ref()).and_then(|_| abi::stack_filter(self.word(abi::STACK_FILTER)?));
+        let filter = filter.filter(|_| self.mux.admits_trace());
+        let Some(stack) = &mut self.stack else {
+            return true;
+        };
+        let Some(branches) = stack.take(filter) else {
+            return false;
+        };
+        self.limiter.had_program_stack = is_of_a_program(filter, &branches);
+        let _ = self.ram.write(self.page + abi::STACK, branches.as_bytes());
+        self.set_word(abi::STACK_LENGTH, branches.len() as u64);
+        true
     }
 
     /// Moves each counter that is due on by its next period, or else none.

@@ -16,12 +16,13 @@ use zerocopy::IntoBytes;
 
 use crate::allowance::{Allowance, Consumption};
 use crate::event::{Event, Rings, Vendor};
-use crate::follow::{self, Branch, Followed, Headroom, LinearMemory, Retired};
+use crate::follow::{self, Branch, BranchCounts, Followed, Headroom, LinearMemory, Retired};
 use crate::interrupt::{InterruptSink, PmiLimiter, Verdict};
 use crate::loss::{Loss, LossKind};
 use crate::model::Fault;
 use crate::mux::Multiplexer;
 use crate::source::Source;
+use crate::stack::BranchStack;
 use abi::{Batch, Command, Doorbell, Refusal};
 use counters::{Counters, LONGEST_GAP, Program};
 pub use saved::Saved;
@@ -58,6 +59,8 @@ pub struct Paravirt<R> {
     /// `None` if it is not on offer.
     trace: Option<Trace>,
     dropped: u64,
+    /// Likewise.
+    stack: Option<BranchStack>,
     mux: Multiplexer,
     limiter: PmiLimiter,
 }
@@ -71,6 +74,7 @@ impl<R: GuestRam> Paravirt<R> {
             counters: Counters::new(counters),
             trace: None,
             dropped: 0,
+            stack: None,
             mux: Multiplexer::new(source),
             limiter: PmiLimiter::for_quick_handlers(),
             vendor,
@@ -82,6 +86,12 @@ impl<R: GuestRam> Paravirt<R> {
     pub fn with_branch_trace(self) -> Self {
         let trace = Some(Trace::default());
         Self { trace, ..self }
+    }
+
+    /// The same with branch stacks, which also take a follower.
+    pub fn with_branch_stacks(self) -> Self {
+        let stack = Some(BranchStack::default());
+        Self { stack, ..self }
     }
 
     /// Holds the guest to these limits from now on.
@@ -183,7 +193,8 @@ impl<R: GuestRam> Paravirt<R> {
             self.counters.advance(&mut self.mux, now);
         }
         let is_full = self.trace.as_ref().is_some_and(|trace| trace.is_full);
-        let verdict = match is_full && !self.counters.are_paused {
+        let has_waited = self.stack.as_ref().is_some_and(BranchStack::is_begun);
+        let verdict = match has_waited || is_full && !self.counters.are_paused {
             // Held back, this one would cost records; and it costs the host no interrupt of its own.
             true => Verdict::Raise,
             false => self.limiter.verdict(
@@ -195,6 +206,7 @@ impl<R: GuestRam> Paravirt<R> {
         };
         let retry = match verdict {
             Verdict::Wait(until) => until,
+            Verdict::Raise if !self.publish_stack() => None,
             Verdict::Raise => self.interrupt(now, is_full, nmi).map(|()| None)?,
         };
         // Under a plan, sweeps are too rare to time a pause.
@@ -250,6 +262,10 @@ impl<R: GuestRam> Followed for Paravirt<R> {
         self.mux.note_followed(ring);
     }
 
+    fn credit_branches(&mut self, ring: Rings, counts: &BranchCounts) {
+        (self.counters).credit(ring, |event| counts.count_of(event.kind));
+    }
+
     /// Both ends must be traced, so that a trace of user mode shows nothing of the kernel.
     fn record(&mut self, branches: &[Branch], from: Rings, to: Rings, _: &dyn LinearMemory) {
         if self.traced_rings().contains(from | to)
@@ -259,6 +275,15 @@ impl<R: GuestRam> Followed for Paravirt<R> {
             self.dropped += dropped;
             self.mux.losses.note(LossKind::BranchesDropped, None);
         }
+    }
+
+    fn branch_stack(&mut self) -> Option<&mut BranchStack> {
+        self.stack.as_mut()
+    }
+
+    fn set_translated(&mut self, is_on: bool) {
+        self.counters.advance(&mut self.mux, Instant::now());
+        self.mux.drops_counts = is_on;
     }
 
     fn take_dropped(&mut self) -> u64 {
@@ -277,7 +302,7 @@ fn execute(
     match command {
         Command::Probe(event) => {
             let event = event.decode(vendor)?;
-            let is_countable = mux.gate.offers(event, &mut mux.losses) && mux.can_count(event);
+            let is_countable = mux.gate.offers(event, &mut mux.losses) && mux.can_open(event);
             is_countable.then_some(()).ok_or(Refusal::Unsupported)
         }
         Command::Start(start, reloads) => {

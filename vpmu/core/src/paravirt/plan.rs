@@ -57,6 +57,10 @@ impl<R: GuestRam> Paravirt<R> {
             }
         }
         planner.switch_on(plan, &self.mux, &self.limiter, now);
+        // The guest asks for stacks without a doorbell, so any PMI may need one.
+        if self.stack.is_some() {
+            plan.pmi.not_before_ns = u64::MAX;
+        }
     }
 
     /// As [`Vpmu::take_back`](crate::Vpmu::take_back).

@@ -128,6 +128,7 @@ impl<R: GuestRam> Paravirt<R> {
             (None, None) => {}
             _ => return Err(Fault),
         }
+        self.stack = self.stack.take().map(|_| Default::default());
         (self.page, self.counters) = (saved.page, counters);
         self.limiter.set_in_service(saved.is_in_service, now);
         self.reprogram();

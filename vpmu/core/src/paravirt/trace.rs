@@ -18,7 +18,6 @@ pub(super) struct Trace {
     pub(super) reading: TraceReading,
     /// The spans have been used up, and the guest has not yet lent more.
     pub(super) is_full: bool,
-    encoded: Vec<[u64; 2]>,
 }
 
 impl Trace {
@@ -46,10 +45,7 @@ impl Trace {
             && let Some(fitting) = branches.get(..branches.len().min(span.records as usize))
             && !fitting.is_empty()
         {
-            self.encoded.clear();
-            self.encoded
-                .extend(fitting.iter().map(|branch| [branch.from, branch.to]));
-            if ram.write(span.address, self.encoded.as_bytes()).is_err() {
+            if ram.write(span.address, fitting.as_bytes()).is_err() {
                 break;
             }
             let count = fitting.len() as u64;

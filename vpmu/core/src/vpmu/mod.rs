@@ -9,13 +9,15 @@ use serde::{Deserialize, Serialize};
 use crate::allowance::{Allowance, Consumption};
 use crate::bank::{Bank, Overflows};
 use crate::event::Rings;
-use crate::follow::{self, Branch, Followed, Headroom, LinearMemory, Retired};
+use crate::follow::{self, Branch, BranchCounts, Followed, Headroom, LinearMemory, Retired};
 use crate::interrupt::{InterruptSink, PmiLimiter, Verdict};
 use crate::layout::{BranchTrace, Layout};
 use crate::loss::{Loss, LossKind};
+use crate::model::lbr::Lbr;
 use crate::model::{self, Fault, Model};
 use crate::mux::Multiplexer;
 use crate::source::Source;
+use crate::stack::{BranchFilter, BranchStack, is_of_a_program};
 use crate::store::BranchStore;
 
 /// All of a [`Vpmu`] that its guest can tell. It holds nothing of the host.
@@ -36,6 +38,8 @@ pub struct Vpmu {
     model: Box<dyn Model>,
     bank: Bank,
     store: BranchStore,
+    lbr: Option<Box<Lbr>>,
+    stack: BranchStack,
     mux: Multiplexer,
     limiter: PmiLimiter,
     /// Whether a write since the last entry left the PMU running, as a handler's last one does.
@@ -55,6 +59,8 @@ impl Vpmu {
             model: model::new(layout),
             bank: Bank::new(&layout),
             store: BranchStore::new(layout.branch_trace == Some(BranchTrace::Wide)),
+            lbr: layout.has_lbr.then(|| Box::new(Lbr::new(layout.vendor))),
+            stack: BranchStack::default(),
             mux: Multiplexer::new(source),
             limiter: PmiLimiter::default(),
             restarted: false,
@@ -84,13 +90,29 @@ impl Vpmu {
     /// The guest's RDMSR.
     pub fn read_msr(&mut self, msr: u32) -> Result<u64, Fault> {
         self.bank.advance(&mut self.mux);
-        self.model.read(&self.bank, &self.store, msr)
+        self.read_register(msr)
+    }
+
+    #[inline]
+    fn read_register(&mut self, msr: u32) -> Result<u64, Fault> {
+        match self.lbr.as_mut().and_then(|lbr| lbr.read(msr)) {
+            Some(value) => Ok(value),
+            None => self.model.read(&self.bank, &self.store, msr),
+        }
+    }
+
+    #[inline]
+    fn write_register(&mut self, msr: u32, value: u64) -> Result<(), Fault> {
+        match self.lbr.as_mut().and_then(|lbr| lbr.write(msr, value)) {
+            Some(outcome) => outcome,
+            None => (self.model).write(&mut self.bank, &mut self.store, msr, value),
+        }
     }
 
     /// The guest's WRMSR.
     pub fn write_msr(&mut self, msr: u32, value: u64) -> Result<(), Fault> {
         self.bank.advance(&mut self.mux);
-        (self.model).write(&mut self.bank, &mut self.store, msr, value)?;
+        self.write_register(msr, value)?;
         self.reprogram();
         self.restarted |= self.bank.enabled() != 0;
         Ok(())
@@ -98,7 +120,7 @@ impl Vpmu {
 
     /// Whether this write is meant to start a counter or a trace. If it faults, a count is lost.
     pub fn is_start(&self, msr: u32, value: u64) -> bool {
-        self.model.is_start(msr, value)
+        self.model.is_start(msr, value) || self.lbr.as_ref().is_some_and(|lbr| lbr.is_select(msr))
     }
 
     /// The guest's RDPMC. The caller checks the privilege level against CR4.PCE.
@@ -180,10 +202,9 @@ impl Vpmu {
         self.bank.advance(&mut self.mux);
         for &(msr, value) in &saved.registers {
             // Some are read-only. Reading them all back shows whether that mattered.
-            let _ = self
-                .model
-                .write(&mut self.bank, &mut self.store, msr, value);
+            let _ = self.write_register(msr, value);
         }
+        self.stack = BranchStack::default();
         self.bank.overflows = saved.overflows;
         self.store.has_crossed = saved.store_has_crossed;
         self.store.wants_interrupt = saved.store_wants_interrupt;
@@ -193,11 +214,15 @@ impl Vpmu {
         fits.then_some(()).ok_or(Fault)
     }
 
-    fn state(&self) -> Saved {
-        let read = |msr| Some((msr, self.model.read(&self.bank, &self.store, msr).ok()?));
-        let msrs = self.layout.msr_ranges().iter().cloned().flatten();
+    fn state(&mut self) -> Saved {
+        let ranges = self
+            .layout
+            .msr_ranges()
+            .iter()
+            .chain(self.layout.lbr_msr_ranges());
+        let read = |msr| Some((msr, self.read_register(msr).ok()?));
         Saved {
-            registers: msrs.filter_map(read).collect(),
+            registers: ranges.cloned().flatten().filter_map(read).collect(),
             overflows: self.bank.overflows,
             is_in_service: self.limiter.is_in_service(),
             store_has_crossed: self.store.has_crossed,
@@ -217,24 +242,38 @@ impl Vpmu {
         now: Instant,
         sink: &mut S,
     ) -> Result<Option<Instant>, S::Error> {
-        match self.limiter.verdict(
-            self.bank.wants_interrupt(),
-            now,
-            &mut self.mux.gate,
-            &mut self.mux.losses,
-        ) {
-            Verdict::Wait(until) => Ok(until),
-            Verdict::Raise => {
-                self.bank.advance(&mut self.mux);
-                self.bank.mark_signalled();
-                self.limiter.raised(now, sink.raise()?);
-                if self.model.freezes_on_pmi() {
-                    self.bank.enable(0);
-                }
-                self.reprogram();
-                Ok(None)
+        if !self.stack.is_begun() {
+            let is_wanted = self.bank.wants_interrupt();
+            let verdict =
+                (self.limiter).verdict(is_wanted, now, &mut self.mux.gate, &mut self.mux.losses);
+            if let Verdict::Wait(until) = verdict {
+                return Ok(until);
             }
         }
+        let filter = self.stack_filter().filter(|_| self.mux.admits_trace());
+        if let Some(lbr) = &mut self.lbr {
+            match self.stack.take(filter) {
+                Some(stack) => {
+                    self.limiter.had_program_stack = is_of_a_program(filter, &stack);
+                    lbr.load(&stack);
+                }
+                None => return Ok(None),
+            }
+        }
+        self.bank.advance(&mut self.mux);
+        self.bank.mark_signalled();
+        self.limiter.raised(now, sink.raise()?);
+        if self.model.freezes_on_pmi() {
+            self.bank.enable(0);
+        }
+        self.reprogram();
+        Ok(None)
+    }
+
+    fn stack_filter(&self) -> Option<BranchFilter> {
+        self.lbr
+            .as_ref()?
+            .filter(self.model.records_last_branches())
     }
 }
 
@@ -268,6 +307,10 @@ impl Followed for Vpmu {
         self.mux.note_followed(ring);
     }
 
+    fn credit_branches(&mut self, ring: Rings, counts: &BranchCounts) {
+        (self.bank).credit(&self.mux, ring, |event| counts.count_of(event.kind));
+    }
+
     /// A branch between two rings belongs to both. Perf counts on that: it skips the last record
     /// of each piece of a trace, which is then the entry into the kernel.
     fn record(&mut self, branches: &[Branch], from: Rings, to: Rings, memory: &dyn LinearMemory) {
@@ -277,6 +320,15 @@ impl Followed for Vpmu {
         if self.store.dropped > 0 {
             self.mux.losses.note(LossKind::BranchesDropped, None);
         }
+    }
+
+    fn branch_stack(&mut self) -> Option<&mut BranchStack> {
+        Some(&mut self.stack)
+    }
+
+    fn set_translated(&mut self, is_on: bool) {
+        self.bank.advance(&mut self.mux);
+        self.mux.drops_counts = is_on;
     }
 
     fn take_dropped(&mut self) -> u64 {

@@ -119,7 +119,7 @@ impl Vpmu {
         planner.switch_on(plan, &self.mux, &self.limiter, now);
         // KVM masks an Intel guest's LVTPC at each PMI that it sends, and we never do.
         let may_not_unmask = self.layout.vendor == Vendor::Intel && plan.is_linux == 0;
-        if may_not_unmask || self.model.freezes_on_pmi() {
+        if may_not_unmask || self.model.freezes_on_pmi() || self.stack_filter().is_some() {
             plan.pmi.not_before_ns = u64::MAX;
         }
     }

@@ -12,4 +12,5 @@ mod registers;
 mod rig;
 mod saved;
 mod sharing;
+mod stacks;
 mod store;

@@ -6,8 +6,8 @@ pub(crate) mod segment;
 use crate::vcpu::Vcpu;
 use kvm_bindings::{kvm_regs, kvm_segment, kvm_sregs};
 use vm_memory::GuestMemoryMmap;
-use vpmu_core::{LinearMemory, Rings};
-use vpmu_guest::{AddressSpace, LinearAddress, VcpuState};
+use vpmu_core::{BranchKind, LinearMemory, Rings};
+use vpmu_guest::{AddressSpace, LinearAddress, PagingRegisters, VcpuState};
 use vpmu_trace::Instruction;
 
 use crate::error::Result;
@@ -79,8 +79,12 @@ impl<'a> Cpu<'a> {
         self.is_long_mode && self.sregs.cs.l == 1
     }
 
+    pub(crate) fn paging(&self) -> PagingRegisters {
+        segment::paging(&self.sregs)
+    }
+
     pub(crate) fn is_canonical(&self, address: u64) -> bool {
-        segment::paging(&self.sregs).is_canonical(address)
+        self.paging().is_canonical(address)
     }
 
     fn linear(&self, segment: &kvm_segment, offset: u64) -> LinearAddress {
@@ -92,17 +96,27 @@ impl<'a> Cpu<'a> {
 
     /// The next instruction.
     pub(crate) fn instruction(&self) -> Instruction {
+        Instruction::decode(&self.code_at(self.pc()), self.code_bits())
+    }
+
+    /// The kind of the near branch at `address`, if it has one.
+    pub(crate) fn branch_kind_at(&self, address: LinearAddress) -> Option<BranchKind> {
+        Instruction::branch_kind(&self.code_at(address), self.code_bits())
+    }
+
+    fn code_at(&self, address: LinearAddress) -> [u8; Instruction::LONGEST] {
         let mut code = [0; Instruction::LONGEST];
         // Those bytes that are on an absent page stay zero.
-        self.space.read_into(self.pc(), &mut code);
-        Instruction::decode(
-            &code,
-            if self.is_64_bit() {
-                64
-            } else {
-                16 << self.sregs.cs.db
-            },
-        )
+        self.space.read_into(address, &mut code);
+        code
+    }
+
+    fn code_bits(&self) -> u32 {
+        if self.is_64_bit() {
+            64
+        } else {
+            16 << self.sregs.cs.db
+        }
     }
 
     /// The registers that are needed to read the guest from outside.
@@ -287,6 +301,18 @@ impl<'a> Cpu<'a> {
             cs,
             ss,
         })
+    }
+
+    /// At the start of a long-mode handler that has no error code: the kernel that it interrupted.
+    pub(crate) fn before_event<'m>(&self, memory: &'m GuestMemoryMmap) -> Option<Cpu<'m>> {
+        let (rip, rsp) = (self.stack_word(0)?, self.stack_word(3)?);
+        let regs = kvm_regs {
+            rip,
+            rsp,
+            ..self.regs
+        };
+        self.is_long_mode
+            .then(|| Cpu::new((regs, self.sregs), memory))
     }
 
     /// At the start of an interrupt's `handler`: pops the frame of a second delivery, which no CPU

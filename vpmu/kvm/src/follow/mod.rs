@@ -1,29 +1,35 @@
 //! Follows a vCPU's instructions, for branch traces and exact counts.
 //!
-//! It takes turns: the interpreter runs what it can, and then the CPU runs one instruction, or
-//! delivers an event. Every handler is hooked, so an event leads straight back here, where the
+//! It takes turns: translated code or the interpreter runs what it can, and then the CPU runs one
+//! instruction, or delivers an event. Every handler is hooked, so an event leads straight back here, where the
 //! step's trap flag is taken out of its frame before the guest can see it. If only user mode is
 //! wanted, the kernel then runs by itself until a hook on one of its returns.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | `gates` | puts those hooks in place |
+//! | `translated`, `cache` | run a program in the code cache |
 //! | `step`, `debug`, `outcome` | have the CPU run an instruction, and find out what it did |
 //! | `system` | does the instructions that cannot be stepped |
+//! | `stack` | runs the branches that a sample is to have |
 //! | `state` | says where in those turns the vCPU is |
-//! | `sinks` | passes the branches on |
+//! | `results`, `sinks` | pass the counts and branches on |
 
+mod cache;
 mod debug;
 mod gates;
 mod outcome;
+mod results;
 mod sinks;
+mod stack;
 mod state;
 mod step;
 mod system;
+mod translated;
 
 use vm_memory::GuestMemoryMmap;
-use vpmu_core::{Branch, Headroom, Retired, Rings};
-use vpmu_trace::{Instruction, Interpreter};
+use vpmu_core::{Branch, BranchCounts, Headroom, Rings};
+use vpmu_trace::{BlockCount, Instruction, Interpreter, Obstacle, Translator};
 
 use crate::cpu::{Cpu, RFLAGS_TRAP};
 use crate::driver::Driver;
@@ -31,6 +37,8 @@ use crate::error::Result;
 use crate::hooks::{Hook, Hooks, Passage};
 use crate::kick;
 use crate::vcpu::Vcpu;
+pub use cache::CachePlace;
+pub(crate) use cache::CodeCache;
 use debug::GuestDebug;
 use gates::Gates;
 use sinks::BranchSinks;
@@ -43,6 +51,9 @@ use system::Emulated;
 
 /// The most instructions between two chances for an interrupt.
 const SLICE: u64 = 20_000;
+/// The same where translated code will soon take over: after an instruction that has no
+/// translation, and on a page that has none.
+const SHORT_SLICES: [u64; 2] = [50, 2000];
 /// A followed kernel's timer tick can take longer than its period. So after an event, interrupts
 /// wait for this many instructions.
 const QUIET: u64 = 50_000;
@@ -62,6 +73,8 @@ struct Wanted {
     counted: Rings,
     traced_by_guest: Rings,
     traced_by_host: Rings,
+    /// The host counts their blocks.
+    profiled: Rings,
 }
 
 impl Wanted {
@@ -70,7 +83,7 @@ impl Wanted {
     }
 
     fn all(self) -> Rings {
-        self.counted | self.traced()
+        self.counted | self.profiled | self.traced()
     }
 }
 
@@ -85,6 +98,15 @@ struct Window {
 
 type Pmu<'p, 'a> = Option<&'p mut Driver<'a>>;
 
+/// How far `cpu` may run before the PMU has to be called.
+fn headroom(cpu: &Cpu, pmu: &Pmu) -> Headroom {
+    let unlimited = Headroom {
+        instructions: u64::MAX,
+        records: u64::MAX,
+    };
+    (pmu.as_ref()).map_or(unlimited, |pmu| pmu.engine.headroom(cpu.ring(), cpu))
+}
+
 pub(crate) struct Follower<'a> {
     hooks: &'a Hooks,
     memory: &'a GuestMemoryMmap,
@@ -96,10 +118,15 @@ pub(crate) struct Follower<'a> {
     is_clean: bool,
     /// The next instruction is for the CPU, not the interpreter.
     is_cpus_turn: bool,
+    /// An interrupt has ended the last stay in the code cache as soon as it began.
+    is_starved: bool,
     window: Window,
     was_sampled: bool,
+    /// What has run and is yet to be passed on.
     branches: Vec<Branch>,
+    blocks: Vec<BlockCount>,
     interpreter: Option<Interpreter<'a>>,
+    translator: Option<Translator<'a>>,
     debug: GuestDebug,
     gates: Gates,
     sinks: BranchSinks<'a>,
@@ -119,10 +146,13 @@ impl<'a> Follower<'a> {
             cpu: None,
             is_clean: false,
             is_cpus_turn: false,
+            is_starved: false,
             window: Window::default(),
             was_sampled: false,
             branches: Vec::new(),
+            blocks: Vec::new(),
             interpreter: None,
+            translator: (shared.cache.as_ref()).and_then(|cache| cache.translator(memory, vcpu)),
             debug: GuestDebug::default(),
             gates: Gates::default(),
             sinks: BranchSinks::new(shared, memory, is_linux, vcpu),
@@ -148,9 +178,9 @@ impl<'a> Follower<'a> {
         }
     }
 
-    /// Whether no ring is being followed.
+    /// Whether nothing is being followed.
     pub(crate) fn is_idle(&self) -> bool {
-        self.wanted.all().is_empty()
+        self.wanted.all().is_empty() && !self.is_translated()
     }
 
     pub(crate) fn take_was_sampled(&mut self) -> bool {
@@ -183,19 +213,29 @@ impl<'a> Follower<'a> {
         &mut self,
         vcpu: &mut dyn Vcpu,
         passage: &mut Passage,
-        pmu: Pmu<'_, 'a>,
+        mut pmu: Pmu<'_, 'a>,
         has_pmi: bool,
     ) -> Result<Next> {
         let (counted, traced_by_guest) = pmu
             .as_deref()
             .map(Driver::followed_rings)
             .unwrap_or_default();
+        let (traced_by_host, profiled) = self.sinks.rings();
         let wanted = Wanted {
-            traced_by_host: self.sinks.rings(),
+            traced_by_host,
+            profiled,
             counted,
             traced_by_guest,
         };
-        if std::mem::replace(&mut self.wanted, wanted) != wanted {
+        if self.is_translated() {
+            // What has run so far is passed on under the old wishes.
+            if self.wanted != wanted {
+                vcpu.exit_immediately();
+            }
+            return self.enter(vcpu, passage);
+        }
+        let awaits_stack = pmu.as_deref_mut().and_then(Driver::awaited_stack).is_some();
+        if std::mem::replace(&mut self.wanted, wanted) != wanted || awaits_stack {
             self.wake();
         }
         match self.state {
@@ -224,12 +264,19 @@ impl<'a> Follower<'a> {
         passage.lower_if_past(&cpu);
         let is_in_hook = passage.is_lifted();
         let must_follow = self.must_follow(vcpu, &cpu, is_in_hook)?;
-        if must_follow
-            && !is_in_hook
-            && let Some(next) = self.advance(vcpu, &mut cpu, &mut pmu)?
-        {
+        let next = match pmu.as_deref_mut().and_then(Driver::awaited_stack) {
+            Some((_, filter)) => {
+                Some(self.gather_stack(vcpu, &mut cpu, filter, is_in_hook, &mut pmu)?)
+            }
+            None if must_follow && !is_in_hook => self.advance(vcpu, &mut cpu, &mut pmu)?,
+            None => None,
+        };
+        if let Some(next) = next {
             self.cpu = Some(cpu);
-            return Ok(next);
+            return match next {
+                Next::Enter => self.enter(vcpu, passage),
+                next => Ok(next),
+            };
         }
         passage.finish_out(vcpu, &cpu)?;
         self.state = match must_follow {
@@ -300,8 +347,22 @@ impl<'a> Follower<'a> {
             return Ok(Some(Next::AtHook(hook)));
         }
         let only_steps = has_breakpoints || pmu.as_ref().is_some_and(|pmu| pmu.only_steps());
-        let has_moved = !self.is_cpus_turn && !only_steps && self.interpret(vcpu, cpu, pmu)?
-            || self.emulate(vcpu, cpu, cpu.instruction(), pmu)?;
+        if !self.is_cpus_turn && !only_steps {
+            let mut headroom = headroom(cpu, pmu);
+            let mut slice = SLICE;
+            if self.may_translate(cpu) {
+                slice = match self.enter_cache(vcpu, cpu, headroom, pmu)? {
+                    None => return Ok(Some(Next::Enter)),
+                    Some(Obstacle::Instruction) => SHORT_SLICES[0],
+                    Some(_) => SHORT_SLICES[1],
+                };
+            }
+            headroom.instructions = headroom.instructions.min(slice);
+            if self.interpret(vcpu, cpu, headroom, pmu)? {
+                return Ok(Some(Next::Again));
+            }
+        }
+        let has_moved = self.emulate(vcpu, cpu, cpu.instruction(), pmu)?;
         Ok(has_moved.then_some(Next::Again))
     }
 
@@ -317,39 +378,44 @@ impl<'a> Follower<'a> {
         Ok(self.is_clean)
     }
 
-    fn interpret(&mut self, vcpu: &dyn Vcpu, cpu: &mut Cpu, pmu: &mut Pmu<'_, 'a>) -> Result<bool> {
+    fn interpret(
+        &mut self,
+        vcpu: &dyn Vcpu,
+        cpu: &mut Cpu,
+        headroom: Headroom,
+        pmu: &mut Pmu<'_, 'a>,
+    ) -> Result<bool> {
         let Some(context) = cpu.interpreter_context() else {
             return Ok(false);
         };
         let (ring, mut registers) = (cpu.ring(), cpu.registers());
-        let mut headroom = Headroom {
-            instructions: SLICE,
-            records: SLICE,
-        };
-        if let Some(pmu) = pmu {
-            headroom = pmu.engine.headroom(ring, cpu);
-            headroom.instructions = headroom.instructions.min(SLICE);
-        }
         let interpreter = self
             .interpreter
             .get_or_insert_with(|| Interpreter::new(self.memory));
-        let run = interpreter.run(
+        let blocks = self
+            .wanted
+            .profiled
+            .contains(ring)
+            .then_some(&mut self.blocks);
+        let run = interpreter.run_and_count(
             &context,
             &mut registers,
             headroom,
             &mut self.branches,
+            blocks,
             kick::is_sample_wanted,
         );
         self.was_sampled = kick::is_sample_wanted();
         self.is_cpus_turn = true;
         // A repeated string instruction can get part of the way.
         if registers == cpu.registers() && run.retired.instructions == 0 {
+            self.blocks.clear();
             return Ok(false);
         }
         cpu.set_registers(&registers);
         self.store(vcpu, cpu)?;
         self.window.is_in_shadow = run.is_in_shadow();
-        self.retire(ring, run.retired, pmu);
+        self.retire(ring, run.retired.instructions, &run.branch_counts, pmu);
         self.emit(vcpu, cpu, ring, ring, pmu)?;
         Ok(true)
     }
@@ -372,6 +438,7 @@ impl<'a> Follower<'a> {
         self.store(vcpu, cpu)?;
         self.window.is_in_shadow = false;
         self.window.since_event += 1;
+        self.profile_one(ring, from, BranchCounts::default());
         if let Some(pmu) = pmu {
             pmu.retire(ring);
         }
@@ -417,34 +484,5 @@ impl<'a> Follower<'a> {
         cpu.write_back(vcpu)?;
         cpu.segments_changed = false;
         Ok(())
-    }
-
-    fn retire(&mut self, ring: Rings, retired: Retired, pmu: &mut Pmu<'_, 'a>) {
-        self.window.since_event += retired.instructions;
-        if let Some(pmu) = pmu {
-            pmu.engine.credit(ring, retired);
-        }
-    }
-
-    /// Passes on the branches so far, which all lead from one ring to another or the same.
-    fn emit(
-        &mut self,
-        vcpu: &dyn Vcpu,
-        cpu: &Cpu,
-        from: Rings,
-        to: Rings,
-        pmu: &mut Pmu<'_, 'a>,
-    ) -> Result<()> {
-        if self.branches.is_empty() {
-            return Ok(());
-        }
-        if let Some(pmu) = pmu {
-            pmu.engine.record(&self.branches, from, to, cpu);
-        }
-        let outcome = self
-            .sinks
-            .push(vcpu, cpu, &self.branches, from | to, self.wanted.traced());
-        self.branches.clear();
-        outcome
     }
 }

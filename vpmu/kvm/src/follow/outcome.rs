@@ -11,6 +11,8 @@ use crate::error::Result;
 use crate::hooks::{Hook, Site};
 use crate::vcpu::{Cause, Vcpu};
 
+const NMI: Site = Site::Entry(2);
+
 impl<'a> Follower<'a> {
     /// Call after each exit but a hook's.
     #[inline]
@@ -97,6 +99,18 @@ impl<'a> Follower<'a> {
             self.complete(vcpu, cpu, step, (cpu.pc(), cpu.ring()), pmu)?;
             return Ok(None);
         };
+        // An NMI can come before an interrupt's handler has reached its hook. The step ended there.
+        if hook.site == NMI
+            && event.pc != step.pc
+            && let Some(first) = self.hooks.in_place_at(event.pc, &cpu.space)
+            && ![NMI, Site::Return].contains(&first.site)
+            && let Some(mut interrupted) = cpu.before_event(self.memory)
+        {
+            if let Some(event) = self.arrive(vcpu, &mut interrupted, step, first, pmu)? {
+                self.record_event(vcpu, &interrupted, event, pmu)?;
+            }
+            return Ok(Some(event));
+        }
         // A trap comes after its instruction, and anything else before.
         if event.pc != step.pc {
             self.complete(vcpu, cpu, step, (event.pc, event.ring), pmu)?;
@@ -156,9 +170,10 @@ impl<'a> Follower<'a> {
             .as_mut()
             .is_some_and(|pmu| pmu.is_exact() && !pmu.take_credited())
         {
-            true => self.retire(step.ring, step.retired(), pmu),
+            true => self.retire(step.ring, 1, &step.branch_counts(next), pmu),
             false => self.window.since_event += 1,
         }
+        self.profile_one(step.ring, step.pc.0, step.branch_counts(next));
         self.branches.extend(step.branch(next));
         self.emit(vcpu, cpu, step.ring, ring, pmu)
     }

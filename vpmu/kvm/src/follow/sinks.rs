@@ -7,7 +7,9 @@ use std::sync::{Arc, Mutex, Weak};
 use vm_memory::GuestMemoryMmap;
 use vpmu_core::{Branch, Rings};
 use vpmu_guest::{Inspector, Observer, VcpuState};
+use vpmu_trace::{BlockCount, Outputs};
 
+use super::CodeCache;
 use crate::cpu::Cpu;
 use crate::error::Result;
 use crate::host::lock;
@@ -15,10 +17,18 @@ use crate::vcpu::Vcpu;
 
 const LAST_BRANCHES: usize = 32;
 
-/// Takes one vCPU's branches for the host. The vCPU waits for each call.
+/// Takes one vCPU's branches or counts for the host. The vCPU waits for each call.
 pub trait BranchSink: Send {
     /// The rings that it traces.
     fn rings(&self) -> Rings;
+
+    /// What it takes of them. By default only the branches.
+    fn outputs(&self) -> Outputs {
+        Outputs {
+            branches: true,
+            blocks: false,
+        }
+    }
 
     /// Whether it is to be dropped.
     fn is_over(&self) -> bool;
@@ -28,6 +38,9 @@ pub trait BranchSink: Send {
 
     /// Takes branches that came in a row, and the state after them.
     fn push(&mut self, vcpu: u16, memory: &GuestMemoryMmap, state: VcpuState, branches: &[Branch]);
+
+    /// Takes counts of one task's code, and the state after that has run.
+    fn count(&mut self, _memory: &GuestMemoryMmap, _state: &VcpuState, _blocks: &[BlockCount]) {}
 }
 
 /// One of the branches that a vCPU took just before its VM ended, or Linux panicked.
@@ -44,6 +57,7 @@ pub struct LastBranch {
 /// What a VM's followers share.
 #[derive(Default)]
 pub(crate) struct Shared {
+    pub(crate) cache: Option<CodeCache>,
     /// It holds some megabytes, which are freed with its last user.
     inspector: Mutex<Weak<Inspector>>,
     /// Never used itself. Its siblings share its record of failed searches, and do not repeat them.
@@ -108,18 +122,38 @@ impl<'a> BranchSinks<'a> {
         self.shared.has_panicked.load(Ordering::Relaxed)
     }
 
-    /// The rings that the host traces. Its trace ends at a panic: what follows is long and useless.
+    /// The rings that the host traces, and those whose blocks it counts. It stops at a panic: what
+    /// follows is long and useless.
     #[inline]
-    pub(super) fn rings(&mut self) -> Rings {
+    pub(super) fn rings(&mut self) -> (Rings, Rings) {
         let Some(sink) = &self.host else {
-            return Rings::empty();
+            return Default::default();
         };
         if self.has_panicked() || sink.is_over() {
             self.host = None;
+            return Default::default();
         }
-        self.host
-            .as_ref()
-            .map_or(Rings::empty(), |sink| sink.rings())
+        let rings_if = |is_wanted| {
+            if is_wanted {
+                sink.rings()
+            } else {
+                Rings::empty()
+            }
+        };
+        let Outputs { branches, blocks } = sink.outputs();
+        (rings_if(branches), rings_if(blocks))
+    }
+
+    pub(super) fn count(
+        &mut self,
+        vcpu: &dyn Vcpu,
+        cpu: &Cpu,
+        blocks: &[BlockCount],
+    ) -> Result<()> {
+        if let Some(sink) = &mut self.host {
+            sink.count(self.memory, &cpu.state(vcpu)?, blocks);
+        }
+        Ok(())
     }
 
     /// What is known of the guest, if it is Linux.
@@ -160,7 +194,7 @@ impl<'a> BranchSinks<'a> {
         self.recent
             .drain(..self.recent.len().saturating_sub(LAST_BRANCHES));
         match &mut self.host {
-            Some(sink) if sink.rings().contains(rings) => {
+            Some(sink) if sink.rings().contains(rings) && sink.outputs().branches => {
                 sink.push(self.vcpu, self.memory, cpu.state(vcpu)?, branches);
             }
             _ => {}

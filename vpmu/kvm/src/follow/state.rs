@@ -1,8 +1,11 @@
-//! Where a followed vCPU is, between the interpreter, single steps and running by itself.
+//! Where a followed vCPU is, between translated code, the interpreter, single steps and running by itself.
 //!
 //! ```text
-//!              a ring is wanted,                     the CPU must run
-//!              or a hook is lifted                   an instruction
+//!                                       Translated
+//!                                         ^    | a fault, an interrupt, a kick, or
+//!                        64-bit user code |    | code that has no translation
+//!              a ring is wanted,          |    |     the CPU must run
+//!              or a hook is lifted        |    v     an instruction
 //!    Native ------------------------> Interpreting ------------------> Stepping
 //!      |    <------------------------    ^      ^                        |  |
 //!      |       nothing is wanted         |      +------------------------+  |
@@ -13,6 +16,7 @@
 //! ```
 
 use super::step::Step;
+use super::translated::Displaced;
 
 pub(crate) enum State {
     /// The guest runs by itself.
@@ -22,6 +26,8 @@ pub(crate) enum State {
     },
     /// It is between two instructions, and the follower decides how the next one runs.
     Interpreting,
+    /// The CPU runs copies of its code, in the code cache.
+    Translated(Box<Displaced>),
     /// The CPU runs this one instruction, or delivers an event before it.
     Stepping(Step),
     /// An instruction has exited for I/O. The next entry only lets KVM finish it.

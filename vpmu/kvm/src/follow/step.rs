@@ -1,6 +1,6 @@
 //! One instruction that the CPU runs for a follower, and what came of it.
 
-use vpmu_core::{Branch, Retired, Rings};
+use vpmu_core::{Branch, BranchCounts, BranchKind, Rings};
 use vpmu_guest::LinearAddress;
 use vpmu_trace::{Class, Instruction};
 
@@ -12,6 +12,7 @@ const WITH_ERROR_CODE: [u8; 7] = [8, 10, 11, 12, 13, 14, 17];
 
 pub(crate) struct Step {
     pub(super) instruction: Instruction,
+    branch_kind: Option<BranchKind>,
     pub(super) ring: Rings,
     pub(super) pc: LinearAddress,
     code_base: u64,
@@ -37,7 +38,9 @@ impl Step {
             Class::InterruptReturn { size } => Some(2 * u64::from(size)),
             _ => None,
         };
+        let is_branch = matches!(instruction.class, Class::Branch { .. });
         Self {
+            branch_kind: is_branch.then(|| cpu.branch_kind_at(cpu.pc())).flatten(),
             ring: cpu.ring(),
             pc: cpu.pc(),
             code_base: cpu.pc().0.wrapping_sub(cpu.regs.rip),
@@ -52,12 +55,15 @@ impl Step {
         (cpu.pc(), cpu.regs.rsp) != (self.pc, self.rsp)
     }
 
-    pub(super) fn retired(&self) -> Retired {
-        let branches = matches!(self.instruction.class, Class::Branch { .. }).into();
-        Retired {
-            branches,
-            ..Retired::ONE
+    /// What it counts as, given that it has led to `next`.
+    pub(super) fn branch_counts(&self, next: LinearAddress) -> BranchCounts {
+        let mut counts = BranchCounts::default();
+        match (self.branch_kind, self.branch(next)) {
+            (Some(kind), Some(_)) => counts.taken[kind as usize] = 1,
+            (Some(_), None) => counts.not_taken = 1,
+            (None, _) => {}
         }
+        counts
     }
 
     /// The branch that it took, given that it has led to `next`.

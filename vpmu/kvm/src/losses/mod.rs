@@ -151,9 +151,8 @@ impl LossLog {
                  other events need source=hardware, on a host with a PMU"
             ),
             (LossKind::Unsupported, _) if self.source == SourceKind::Exact => format!(
-                "{event} reads zero: the exact source has instructions and branches only; \
-                 count those with `-e`, or take model=intel or model=paravirt, in which perf shows \
-                 the rest as not supported"
+                "{event} reads zero or is not counted: the exact source has instructions and branches \
+                 only; count or sample those, as with `-e instructions:u`"
             ),
             (LossKind::Denied, _) => format!(
                 "{event} is not counted: it is not among the tenant's `events`; \
@@ -164,7 +163,7 @@ impl LossLog {
                  `tallyvm ps` shows how many it has"
             ),
             (LossKind::TraceDenied, _) => {
-                "the guest's branch trace is empty: the tenant's quota has bts = false".into()
+                "the guest's branch traces and stacks are empty: the tenant's quota has bts = false".into()
             }
             (LossKind::Starved, _) if self.is_borrowed => format!(
                 "{event} is not being counted: the host has no free counter, or the broker has yet \
@@ -173,8 +172,8 @@ impl LossLog {
             (LossKind::RateCapped, _) if self.has_quota => "samples are late or lost: the guest reached \
                 its tenant's samples_per_second, its share of the host's, or the built-in cap; sample less often".into(),
             (LossKind::Followed, _) => format!(
-                "{event} is short: tallyvm runs traced code itself, and counts only its \
-                 instructions and branches; count while nothing is traced"
+                "{event} is short: tallyvm runs traced code and a sample's branch stack itself, and \
+                 counts only their instructions and branches; use those events, or count apart"
             ),
             (LossKind::BranchesDropped, _) => "branches are missing from the guest's trace: its \
                 buffer was full, or not in memory; make it larger, or empty it sooner"

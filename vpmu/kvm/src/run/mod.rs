@@ -193,7 +193,13 @@ impl<'a> VcpuPmu<'a> {
         if self.is_syncing && matches!(cause, AT_A_HOOK | Cause::Debug(_)) {
             (self.follower).keep_cpu(Cpu::new(vcpu.synced_regs(), self.memory));
         }
-        if cause == AT_A_HOOK && self.hook_exit(vcpu)? {
+        if self.follower.is_translated()
+            && (self.follower).after_exit_from_cache(vcpu, cause, self.driver.as_mut())?
+        {
+            if cause != Cause::Kick {
+                return Ok(());
+            }
+        } else if cause == AT_A_HOOK && self.hook_exit(vcpu)? {
             cause = Cause::Other;
         } else {
             self.follower
@@ -214,11 +220,12 @@ impl<'a> VcpuPmu<'a> {
         }
     }
 
-    /// Whether the last exit was an access to the PMU's MSRs. Those come in bursts, so a VMM may
-    /// skip its own checks after one: a kick ends the next run at once.
+    /// Whether the vPMU is in a burst of its own exits: accesses to the PMU's MSRs, or requests
+    /// for translated code. The VMM should then skip its own checks, and must not read the vCPU's
+    /// registers, which may be the code cache's. A kick ends the next run at once, and the burst.
     #[inline]
-    pub fn is_in_msr_access(&self) -> bool {
-        self.last_exit == Some(Cause::PmuRegister)
+    pub fn is_busy(&self) -> bool {
+        self.last_exit == Some(Cause::PmuRegister) || self.follower.is_translated()
     }
 
     /// Whether neither KVM nor the vPMU is part of the way through an instruction, so that the

@@ -16,11 +16,13 @@ use std::{iter, thread};
 use tallyvm_images::init;
 use tallyvm_images::session::{self, Outcome, Plan, Session};
 use tallyvm_machine::control::{Answer, Client, Request};
-use tallyvm_machine::{Config, Exit, Handle, LastBranch, Machine, OnLoss, Share};
+use tallyvm_machine::{Config, Exit, Extras, Handle, LastBranch, Machine, OnLoss, Share};
 use tallyvm_share::{Export, Server};
 use vpmu_lease::Lease;
 
+use super::Outputs;
 use super::console::{Console, Outlets, Tail};
+use super::counting::Counting;
 use super::guest::{Guest, Kind};
 use super::profiling::{OwnRecording, Profiled};
 use super::summary::{Ending, Reason, Summary};
@@ -50,8 +52,11 @@ struct End {
 pub(super) fn run(
     guest: &Guest,
     supervisor: &Supervisor,
-    console_file: Option<File>,
-    recording: Option<OwnRecording>,
+    Outputs {
+        console,
+        tally,
+        recording,
+    }: Outputs,
     lease: Option<Arc<Lease>>,
 ) -> anyhow::Result<Summary> {
     let args = guest.args;
@@ -63,7 +68,7 @@ pub(super) fn run(
     let profiler = Arc::new(Profiler::spawn(supervisor.name(), !args.no_jail)?);
     let (_servers, shares) = serve_exports(guest)?;
     let (events, inbox) = mpsc::channel();
-    let console = Console::start(console_outlets(guest, console_file, events.clone())?);
+    let console = Console::start(console_outlets(guest, console, events.clone())?);
     let config = Config {
         cpus: args.cpus,
         memory: args.memory,
@@ -98,7 +103,7 @@ pub(super) fn run(
         inbox,
     };
     let ending = match &guest.kind {
-        Kind::Session(plan) => run.command(config, plan, recording)?,
+        Kind::Session(plan) => run.command(config, plan, recording, tally)?,
         Kind::Disk | Kind::OwnInitrd | Kind::BareMetal => run.on_console(config, recording)?,
     };
 
@@ -171,6 +176,7 @@ impl Run<'_> {
         mut config: Config,
         plan: &Plan,
         recording: Option<OwnRecording>,
+        tally: Option<File>,
     ) -> anyhow::Result<Ending> {
         let (port, guests_end) = UnixStream::pair()?;
         config.session = Some(guests_end);
@@ -188,13 +194,21 @@ impl Run<'_> {
         let session_handle = session.handle();
         self.launch(machine, move || session_handle.guest_stopped())?;
         // The kernel's boot is not what the user wants to see.
-        let (mut started, canceller) = (Ok(None), session.handle());
+        let (mut started, canceller) = (Ok((None, None)), session.handle());
         let outcome = session.run(plan.clone(), || {
-            started = self.record(recording).inspect_err(|_| canceller.cancel());
+            let count = |file| Counting::start(&handle, file, self.guest.args.count_paths);
+            let start = || anyhow::Ok((self.record(recording)?, tally.map(count).transpose()?));
+            started = start().inspect_err(|_| canceller.cancel());
             handle.serves_user_rdpmc()
         });
         let end = self.wind_down(&handle);
-        drop(started?);
+        let (recording, counting) = started?;
+        drop(recording);
+        if let (Some(counting), Ok(Outcome::Exited(_) | Outcome::Signalled(_))) =
+            (counting, &outcome)
+        {
+            counting.finish(&handle)?;
+        }
         match (outcome, end) {
             (Ok(Outcome::Vanished), Some(end)) => self.judge(end),
             // A guest that dies in mid-message breaks the protocol, but that is not the news.
@@ -209,7 +223,10 @@ impl Run<'_> {
         let folders = self.guest.exports.iter().map(|export| text(&export.path));
         let (folders, kernel) = (folders.collect::<io::Result<_>>()?, text(&config.kernel)?);
         tallyvm_machine::map_large_blocks();
-        let machine = Machine::with_vpmu(config, self.vpmu.clone())?;
+        let mut extras = Extras::default();
+        extras.vpmu = self.vpmu.clone();
+        extras.has_fixed_cpu = self.guest.args.count_into.is_some();
+        let machine = Machine::with_extras(config, extras)?;
         files::confine(self.guest.args)?;
         let profiled = Profiled {
             profiler: self.profiler.clone(),

@@ -2,7 +2,9 @@
 
 use std::cell::RefCell;
 
-use kvm_bindings::{kvm_debugregs, kvm_lapic_state, kvm_msi, kvm_regs, kvm_sregs, kvm_vcpu_events};
+use kvm_bindings::{
+    kvm_debugregs, kvm_fpu, kvm_lapic_state, kvm_msi, kvm_regs, kvm_sregs, kvm_vcpu_events,
+};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::cpu::segment::Descriptor;
@@ -140,6 +142,18 @@ impl Vcpu for &Fake {
 
     fn tsc_khz(&self) -> Result<u32> {
         Ok(1_000_000)
+    }
+
+    fn signature(&self) -> Result<u32> {
+        Ok(0)
+    }
+
+    fn fpu(&self) -> Result<kvm_fpu> {
+        Ok(kvm_fpu::default())
+    }
+
+    fn set_fpu(&self, _: &kvm_fpu) -> Result<()> {
+        Ok(())
     }
 
     fn exit_immediately(&mut self) {

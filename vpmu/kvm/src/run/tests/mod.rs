@@ -118,6 +118,7 @@ impl Rig<'_> {
         match self.pmu.follower.state {
             State::Native { .. } => "native",
             State::Interpreting => "interpreting",
+            State::Translated(_) => "translated",
             State::Stepping(_) => "stepping",
             State::FinishingIo(_) => "finishing I/O",
         }
