@@ -49,6 +49,7 @@ const ON_INTEL: &[&str] = &["pmu_host bare_metal:: losses:: intel::6.12:: follow
 /// Only these labs have AVX2, and Tiger Lake AVX-512.
 const FOLLOWED: &[&str] =
     &["following paravirt::6.12:: agrees_with_steps replay:: count::ten_runs"];
+const WITH_FAST_PATH: &[&str] = &["tenants snapshots:: hostile::", "quotas"];
 const PROFILED: &[&str] = &["pmu_host profiler::"];
 const SAVED: &[&str] = &["tenants snapshots::", "any_host doctor"];
 const UNDER_STRAIN: &[&str] = &["skidding_host"];
@@ -66,7 +67,11 @@ pub(crate) const TEST_HOSTS: &[Job] = &[
     Job::new("pmu", "pmu", 25, &["pmu_host", "any_host"]),
     Job::new("quotas", "pmu", 10, &["quotas"]),
     Job::new("tenants", "pmu", 10, &["tenants"]),
-    Job::new("tenants-kmod", "kmod", 15, &["tenants snapshots:: hostile::", "quotas"]),
+    Job::new("tenants-kmod", "kmod", 15, WITH_FAST_PATH),
+    Job::new("tenants-6.1-kmod", "6.1+kmod", 15, WITH_FAST_PATH),
+    Job::new("tenants-7-kmod", "7+kmod", 15, WITH_FAST_PATH),
+    Job::new("tenants-tiger-kmod", "intel=tiger-lake+kmod", 30, WITH_FAST_PATH),
+    Job::new("pmu-7-kmod", "7+kmod", 10, &["pmu_host bare_metal:: losses:: ::7::"]),
     Job::new("no-kvm", OUTSIDE, 3, &["no_kvm"]),
     Job::new("pmu-kmod", "kmod", 22, WHOLE_PMU),
     Job::new("pmu-6.1", "6.1", 22, WHOLE_PMU),
