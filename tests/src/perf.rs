@@ -42,7 +42,8 @@ pub fn host_stat(events: &str, command: &str) -> Vec<u64> {
 /// `perf stat` on these processes of the host, for as long as `work` takes.
 pub fn host_stat_around(events: &str, processes: &[u32], work: impl FnOnce()) -> Vec<u64> {
     let processes: Vec<_> = processes.iter().map(u32::to_string).collect();
-    let options = format!("-p {} -- sh -c 'echo; cat' 2>&1", processes.join(","));
+    // Not by stderr, where perf warns if a thread ends while it attaches.
+    let options = format!("--log-fd 1 -p {} -- sh -c 'echo; cat'", processes.join(","));
     let script = format!("exec {}", stat_command(events, &options));
     let perf = host::start_and_hold(&script);
     work();
