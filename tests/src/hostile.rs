@@ -9,7 +9,10 @@ use crate::host::{self, Tap};
 pub fn does_no_harm(model: &str, thousands: usize) {
     let (_tap, disk) = (Tap::add("root"), tempfile::NamedTempFile::new().unwrap());
     fs::write(&disk, [0; 64 << 10]).unwrap();
-    let mut neighbour = Vm::bare("--cpus 1 --vpmu=counters=1,on-loss=fail --append busy");
+    let fewest = if crate::cpu::is_intel() { 2 } else { 1 };
+    let mut neighbour = Vm::bare(&format!(
+        "--cpus 1 --vpmu=counters={fewest},on-loss=fail --append busy"
+    ));
     let mut vm = Vm::start(&format!(
         "--kernel $WORKLOADS/bare-hostile --cpus 1 --memory 64M --vpmu=model={model},counters=2 \
          --disk {} --net tap=tap0 --append rounds{}",
