@@ -50,6 +50,10 @@ const ON_INTEL: &[&str] = &["pmu_host bare_metal:: losses:: intel::6.12:: follow
 const FOLLOWED: &[&str] =
     &["following paravirt::6.12:: agrees_with_steps replay:: count::ten_runs"];
 const WITH_FAST_PATH: &[&str] = &["tenants snapshots:: hostile::", "quotas"];
+const SERVED_ON_INTEL: &[&str] = &[
+    "pmu_host bare_metal:: losses:: intel::6.12::nokaslr::",
+    "host_module",
+];
 const PROFILED: &[&str] = &["pmu_host profiler::"];
 const SAVED: &[&str] = &["tenants snapshots::", "any_host doctor"];
 const UNDER_STRAIN: &[&str] = &["skidding_host"];
@@ -103,7 +107,9 @@ pub(crate) const TEST_HOSTS: &[Job] = &[
     Job::new("skylake-saved", "intel=skylake", 6, SAVED),
     Job::new("tiger-saved", "intel=tiger-lake", 6, SAVED),
     Job::new("skylake-kmod", "intel=skylake+kmod", 6, &["host_module"]),
-    Job::new("tiger-kmod", "intel=tiger-lake+kmod", 15, &["pmu_host bare_metal:: losses:: intel::6.12::nokaslr::", "host_module"]),
+    Job::new("tiger-kmod", "intel=tiger-lake+kmod", 15, SERVED_ON_INTEL),
+    Job::new("tiger-6.1-kmod", "intel=tiger-lake+6.1+kmod", 10, SERVED_ON_INTEL),
+    Job::new("tiger-7-kmod", "intel=tiger-lake+7+kmod", 10, SERVED_ON_INTEL),
     Job::new("skylake-skid", "intel=skylake+skid+watchdog", 3, UNDER_STRAIN),
     Job::new("tiger-skid", "intel=tiger-lake+skid+watchdog", 3, UNDER_STRAIN),
     Job::new("intel-paravirt", "intel=tiger-lake", 6, &["pmu_host paravirt::6.12::"]),
