@@ -9,9 +9,10 @@ mod profile;
 mod report;
 mod symbols;
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, BufReader, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{self, Command, ExitCode};
@@ -233,7 +234,12 @@ impl<'a> Output<'a> {
 
     fn write(mut self, text: &str) -> anyhow::Result<()> {
         // It may be a pipe, or standard output, which the command has written to.
-        let is_stream = self.path.starts_with("/dev") || !self.file.metadata()?.is_file();
+        let ours = self.file.metadata()?;
+        let is_standard = |fd| {
+            fs::metadata(format!("/proc/self/fd/{fd}"))
+                .is_ok_and(|its| (its.dev(), its.ino()) == (ours.dev(), ours.ino()))
+        };
+        let is_stream = !ours.is_file() || is_standard(1) || is_standard(2);
         let emptied = if is_stream {
             Ok(())
         } else {
@@ -249,7 +255,7 @@ impl<'a> Output<'a> {
 impl Drop for Output<'_> {
     fn drop(&mut self) {
         if self.is_new {
-            let _ = std::fs::remove_file(self.path);
+            let _ = fs::remove_file(self.path);
         }
     }
 }
