@@ -24,7 +24,7 @@ use subject::{Cost, Subject};
 
 const PEER: &str = "qemu";
 const MEDIATED: &str = "mediated";
-const SUBJECTS: [&str; 15] = [
+const SUBJECTS: [&str; 18] = [
     PEER,
     "off",
     "native",
@@ -37,6 +37,9 @@ const SUBJECTS: [&str; 15] = [
     "intel+lbr",
     "amd+lbr",
     "paravirt+lbr",
+    "intel+lbr+kmod",
+    "amd+lbr+kmod",
+    "paravirt+lbr+kmod",
     "8-vcpus",
     "profiler",
     // Last, since it shuts the others out.
@@ -223,7 +226,7 @@ fn measure(name: &str, vmm: &str, results: &mut Results) {
     }
 
     let mut plain = HashMap::new();
-    let works = works(if name.ends_with("+lbr") {
+    let works = works(if name.contains("+lbr") {
         "-j any,u"
     } else {
         ""
@@ -232,7 +235,7 @@ fn measure(name: &str, vmm: &str, results: &mut Results) {
     let has = |work: &Work| match name {
         "off" => work.name == "switch",
         "8-vcpus" => work.name == "read",
-        _ if name.ends_with("+lbr") => work.name == "sample",
+        _ if name.contains("+lbr") => work.name == "sample",
         _ => true,
     };
     for work in works

@@ -76,24 +76,41 @@ impl Lbr {
         }
     }
 
-    /// The register, and the bits that it has.
-    fn register(&mut self, msr: u32) -> Option<(&mut u64, u64)> {
+    /// The record that a register belongs to, and which end of it.
+    fn place(&self, msr: u32) -> Option<(usize, usize)> {
         let (record, end) = match (self.vendor, msr) {
-            (Vendor::Amd, AMD_SELECT) | (Vendor::Intel, INTEL_SELECT) => {
-                return Some((&mut self.select, SELECT_VALID));
-            }
-            (Vendor::Amd, AMD_CONFIGURATION) => return Some((&mut self.configuration, AMD_ENABLE)),
-            (Vendor::Amd, AMD_DEBUGCTL) => return Some((&mut self.debug_control, u16::MAX.into())),
-            (Vendor::Intel, INTEL_TOP) => return Some((&mut self.top, u64::from(INTEL_DEPTH) - 1)),
             (Vendor::Amd, _) => index_from(AMD_PAIRS, 2 * STACK_DEPTH as u8, msr)
                 .map(|place| (place / 2, place % 2))?,
             (Vendor::Intel, ..INTEL_TARGETS) => (index_from(INTEL_SOURCES, INTEL_DEPTH, msr)?, 0),
             (Vendor::Intel, _) => (index_from(INTEL_TARGETS, INTEL_DEPTH, msr)?, 1),
         };
-        Some((
-            &mut self.records[usize::from(record)][usize::from(end)],
-            u64::MAX,
-        ))
+        Some((record.into(), end.into()))
+    }
+
+    /// The registers of the records, each with its index in [`Self::records`].
+    pub(crate) fn record_registers(&self) -> impl Iterator<Item = (u32, usize)> {
+        let msrs = msr_ranges(self.vendor).iter().cloned().flatten();
+        msrs.filter_map(|msr| self.place(msr).map(|(record, end)| (msr, 2 * record + end)))
+    }
+
+    pub(crate) fn records(&self) -> &[u64] {
+        self.records.as_flattened()
+    }
+
+    /// The register, and the bits that it has.
+    fn register(&mut self, msr: u32) -> Option<(&mut u64, u64)> {
+        Some(match (self.vendor, msr) {
+            (Vendor::Amd, AMD_SELECT) | (Vendor::Intel, INTEL_SELECT) => {
+                (&mut self.select, SELECT_VALID)
+            }
+            (Vendor::Amd, AMD_CONFIGURATION) => (&mut self.configuration, AMD_ENABLE),
+            (Vendor::Amd, AMD_DEBUGCTL) => (&mut self.debug_control, u16::MAX.into()),
+            (Vendor::Intel, INTEL_TOP) => (&mut self.top, u64::from(INTEL_DEPTH) - 1),
+            _ => {
+                let (record, end) = self.place(msr)?;
+                (&mut self.records[record][end], u64::MAX)
+            }
+        })
     }
 
     /// `None` if it is not one of these.

@@ -250,12 +250,15 @@ impl Vpmu {
                 return Ok(until);
             }
         }
-        let filter = self.stack_filter().filter(|_| self.mux.admits_trace());
+        let wanted = self.stack_filter();
+        let filter = wanted.filter(|_| self.mux.admits_trace());
         if let Some(lbr) = &mut self.lbr {
             match self.stack.take(filter) {
                 Some(stack) => {
                     self.limiter.had_program_stack = is_of_a_program(filter, &stack);
-                    lbr.load(&stack);
+                    if wanted.is_some() {
+                        lbr.load(&stack);
+                    }
                 }
                 None => return Ok(None),
             }
