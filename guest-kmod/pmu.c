@@ -101,6 +101,7 @@ static void settle_time(struct vpmu_event *own)
 	own->settled_ns = running;
 }
 
+/* The page names no counter for RDPMC, so its readers call read() while the event runs. */
 static void update_user_page(struct perf_event *event)
 {
 	if (READ_ONCE(event->rb))
@@ -221,7 +222,6 @@ static void take_sample(struct vpmu_counter *counter, struct pt_regs *regs)
 		vpmu_stack_save(event, &data);
 	local64_set(&hw->period_left, left > 0 ? left : hw->sample_period);
 	hw->last_period = hw->sample_period;
-	update_user_page(event);
 	if (vpmu_perf_event_overflow(event, &data, regs))
 		vpmu_stop(event, 0);
 }

@@ -25,6 +25,8 @@ use crate::vcpu::{Vcpu, Vm};
 #[derive(Default)]
 pub(crate) struct Prepared {
     pub(crate) has_sent_pmi: bool,
+    /// That PMI is an NMI, which the caller has yet to send.
+    pub(crate) owes_nmi: bool,
     /// There has been a loss, under `on-loss=fail`.
     pub(crate) must_stop: bool,
 }
@@ -142,6 +144,7 @@ impl<'a> Driver<'a> {
         (self.engine.source().before_run()).context("set the source's timer")?;
         Ok(Prepared {
             has_sent_pmi: pmi.delivered > 0,
+            owes_nmi: pmi.delivered > 0 && !pmi.uses_lvtpc,
             must_stop: std::mem::take(&mut self.has_lost) && shared.on_loss == OnLoss::Fail,
         })
     }
@@ -240,6 +243,11 @@ impl<'a> Driver<'a> {
     pub(crate) fn followed_rings(&self) -> (Rings, Rings) {
         let counted = self.is_exact().then(|| self.engine.counted_rings());
         (counted.unwrap_or_default(), self.engine.traced_rings())
+    }
+
+    /// Whether [`Self::after_kick`] may have changed the vCPU: reading its run state accepts an INIT.
+    pub(crate) fn has_read_run_state(&self) -> bool {
+        self.wants_ring
     }
 
     pub(crate) fn has_lbr(&self) -> bool {

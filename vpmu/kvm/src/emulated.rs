@@ -215,7 +215,7 @@ impl Shape {
                 can_trace,
                 has_lbr,
             } => {
-                let mut pmu = Paravirt::new(counters, vendor, source, Ram(memory));
+                let mut pmu = Paravirt::new(counters, vendor, source, Ram::new(memory));
                 if can_trace {
                     pmu = pmu.with_branch_trace();
                 }

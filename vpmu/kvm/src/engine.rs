@@ -1,9 +1,13 @@
 //! One interface to the core's two engines: a vendor's registers, and the paravirt page.
 
+use std::cell::Cell;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, VolatileSlice};
+use vm_memory::{
+    Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, VolatileMemory,
+    VolatileSlice,
+};
 use vpmu_core::paravirt::{self, GuestRam, Paravirt};
 use vpmu_core::{Allowance, Consumption, Fault, Followed, Loss, Plan, Rings, Served, Source, Vpmu};
 
@@ -204,27 +208,59 @@ impl Engine for Paravirt<Ram<'_>> {
     }
 }
 
-pub(crate) struct Ram<'a>(pub(crate) &'a GuestMemoryMmap);
+pub(crate) struct Ram<'a> {
+    memory: &'a GuestMemoryMmap,
+    /// The region of the last access, with its address. Nearly all accesses are to one page.
+    recent: Cell<Option<(u64, VolatileSlice<'a>)>>,
+}
 
-impl Ram<'_> {
+impl<'a> Ram<'a> {
+    pub(crate) fn new(memory: &'a GuestMemoryMmap) -> Self {
+        let recent = Cell::new(None);
+        Self { memory, recent }
+    }
+
     /// Within one region, which is quicker than the general accessors.
-    #[inline]
-    fn slice(&self, address: u64, length: usize) -> Result<VolatileSlice<'_>, Fault> {
-        (self.0.get_slice(GuestAddress(address), length)).or(Err(Fault))
+    #[inline(always)]
+    fn slice(&self, address: u64, length: usize) -> Result<VolatileSlice<'a>, Fault> {
+        let within = |(start, region): (u64, VolatileSlice<'a>)| {
+            (region.subslice(address.checked_sub(start)? as usize, length)).ok()
+        };
+        let recent = self.recent.get().and_then(within);
+        (recent.or_else(|| within(self.find_region(address)?))).ok_or(Fault)
+    }
+
+    #[cold]
+    fn find_region(&self, address: u64) -> Option<(u64, VolatileSlice<'a>)> {
+        let region = self.memory.find_region(GuestAddress(address))?;
+        (self.recent).set(Some((
+            region.start_addr().0,
+            region.as_volatile_slice().ok()?,
+        )));
+        self.recent.get()
     }
 }
 
 impl GuestRam for Ram<'_> {
+    #[inline(always)]
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Fault> {
-        self.slice(address, into.len())?.copy_to(into);
+        let slice = self.slice(address, into.len())?;
+        match (<&mut [u8; 8]>::try_from(&mut *into), slice.get_ref(0)) {
+            (Ok(word), Ok(place)) => *word = u64::to_ne_bytes(place.load()),
+            _ => _ = slice.copy_to(into),
+        }
         Ok(())
     }
 
+    #[inline(always)]
     fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Fault> {
         match self.slice(address, bytes.len()) {
+            Ok(slice) if let (Ok(word), Ok(place)) = (bytes.try_into(), slice.get_ref(0)) => {
+                place.store(u64::from_ne_bytes(word))
+            }
             Ok(slice) => slice.copy_from(bytes),
             // A trace's buffer may span two regions.
-            Err(Fault) => (self.0.write_slice(bytes, GuestAddress(address))).or(Err(Fault))?,
+            Err(Fault) => (self.memory.write_slice(bytes, GuestAddress(address))).or(Err(Fault))?,
         }
         Ok(())
     }
@@ -245,7 +281,7 @@ mod tests {
     fn only_a_page_of_ram_can_be_rung() {
         const SIZE: u64 = 2 << 20;
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), SIZE as usize)]).unwrap();
-        let mut pmu = Paravirt::new(4, Vendor::Amd, Box::new(Exact), Ram(&memory));
+        let mut pmu = Paravirt::new(4, Vendor::Amd, Box::new(Exact), Ram::new(&memory));
         let pages = [0, SIZE - 4096, SIZE, 0xc000_0000, u64::MAX << 12];
         let is_taken = pages.map(|page| pmu.ring(page, Instant::now()).is_ok());
         assert_eq!(is_taken, [true, true, false, false, false]);

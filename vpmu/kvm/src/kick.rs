@@ -61,7 +61,8 @@ pub(crate) fn set_immediate_exit(value: u8) {
 pub(crate) fn install_handler() -> Result<()> {
     let action = SigAction::new(
         SigHandler::Handler(on_kick),
-        SaFlags::SA_RESTART,
+        // The handler may nest, which spares the kernel two changes of the signal mask.
+        SaFlags::SA_RESTART | SaFlags::SA_NODEFER,
         SigSet::empty(),
     );
     for signal in [KICK, SAMPLE_SIGNAL] {

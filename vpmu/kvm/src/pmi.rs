@@ -20,7 +20,7 @@ const MODE_NMI: u32 = 4;
 pub(crate) struct PmiSink<'a> {
     pub(crate) vm: &'a dyn Vm,
     pub(crate) vcpu: &'a dyn Vcpu,
-    /// The paravirt model's PMI is always an NMI.
+    /// The paravirt model's PMI is always an NMI, which the run loop sends.
     pub(crate) uses_lvtpc: bool,
     pub(crate) delivered: u64,
 }
@@ -59,10 +59,8 @@ impl InterruptSink for PmiSink<'_> {
     type Error = Error;
 
     fn raise(&mut self) -> Result<Delivery> {
-        match self.uses_lvtpc {
-            true if !self.send_by_lvtpc()? => return Ok(Delivery::Masked),
-            true => {}
-            false => self.vcpu.nmi()?,
+        if self.uses_lvtpc && !self.send_by_lvtpc()? {
+            return Ok(Delivery::Masked);
         }
         self.delivered += 1;
         Ok(Delivery::Delivered)

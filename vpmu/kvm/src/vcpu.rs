@@ -1,8 +1,9 @@
 //! The vCPU ioctls that the vPMU uses, behind a trait so that tests can do without KVM.
 
 use kvm_bindings::{
-    KVM_MAX_CPUID_ENTRIES, KVM_MP_STATE_RUNNABLE, KVM_VCPUEVENT_VALID_SHADOW, kvm_debugregs,
-    kvm_fpu, kvm_guest_debug, kvm_lapic_state, kvm_msi, kvm_regs, kvm_sregs, kvm_vcpu_events,
+    KVM_MAX_CPUID_ENTRIES, KVM_MP_STATE_RUNNABLE, KVM_VCPUEVENT_VALID_NMI_PENDING,
+    KVM_VCPUEVENT_VALID_SHADOW, kvm_debugregs, kvm_fpu, kvm_guest_debug, kvm_lapic_state, kvm_msi,
+    kvm_regs, kvm_sregs, kvm_vcpu_events,
 };
 use kvm_ioctls::{SyncReg, VcpuFd, VmFd};
 
@@ -51,6 +52,11 @@ pub(crate) trait Vcpu {
     fn set_syncing(&mut self, is_on: bool);
     /// As the last run that did so left them.
     fn synced_regs(&self) -> (kvm_regs, kvm_sregs);
+    /// Whether each `KVM_RUN` from now on leaves the pending events in `kvm_run` as it returns.
+    fn set_syncing_events(&mut self, is_on: bool);
+    /// Has the next `KVM_RUN` send an NMI, which saves an ioctl. The last run must have left its
+    /// events, and nothing may change them in between. Returns false if any event is under way.
+    fn nmi_with_next_run(&mut self) -> bool;
 
     /// Delivers an exception that has no error code, on the next entry.
     fn raise_exception(&self, vector: u8) -> Result<()> {
@@ -174,6 +180,26 @@ impl Vcpu for VcpuFd {
         // deliver that interrupt again.
         synced.sregs.interrupt_bitmap = [0; 4];
         (synced.regs, synced.sregs)
+    }
+
+    fn set_syncing_events(&mut self, is_on: bool) {
+        match is_on {
+            true => self.set_sync_valid_reg(SyncReg::VcpuEvents),
+            false => self.clear_sync_valid_reg(SyncReg::VcpuEvents),
+        }
+    }
+
+    fn nmi_with_next_run(&mut self) -> bool {
+        let events = &mut self.sync_regs_mut().events;
+        let (exception, nmi) = (events.exception, events.nmi);
+        let of_others = exception.injected | exception.pending | events.interrupt.injected;
+        if of_others | nmi.injected | nmi.pending | nmi.masked != 0 {
+            return false;
+        }
+        // One that another vCPU has sent since then merges with it, as two NMIs may on hardware.
+        (events.nmi.pending, events.flags) = (1, KVM_VCPUEVENT_VALID_NMI_PENDING);
+        self.set_sync_dirty_reg(SyncReg::VcpuEvents);
+        true
     }
 }
 

@@ -97,6 +97,7 @@ impl Vcpu<'_> {
 
     fn reset(&mut self) -> Result<()> {
         self.pmu.reset(&self.fd)?;
+        self.pmu.forget_events(&mut self.fd);
         self.board.power_on()?.vcpus[usize::from(self.id)].restore(&self.fd, None, true)
     }
 

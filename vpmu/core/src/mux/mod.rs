@@ -338,6 +338,11 @@ impl Multiplexer {
         self.is_stale && distances.any(|(id, distance)| self.streams[id.0].is_late_for(distance))
     }
 
+    /// Whether the guest has run since the meters were read.
+    pub(crate) fn is_stale(&self) -> bool {
+        self.is_stale
+    }
+
     /// Sets each meter's alarm, given how far each counter of its event is from interrupting.
     /// It is the last call before the guest runs.
     ///

@@ -15,7 +15,9 @@ impl<R: GuestRam> Paravirt<R> {
         is_for_the_trace: bool,
         nmi: &mut S,
     ) -> Result<(), S::Error> {
-        self.counters.advance(&mut self.mux, now);
+        if self.mux.is_stale() {
+            self.counters.advance(&mut self.mux, now);
+        }
         let reloads = self.counters.running().any(|(_, it)| it.reloads);
         let last = reloads.then(|| self.word(abi::INTERRUPTED)).flatten();
         // Only a paused handler says when it ends, which the limiter must know in a storm.

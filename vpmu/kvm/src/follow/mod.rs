@@ -183,6 +183,25 @@ impl<'a> Follower<'a> {
         self.wanted.all().is_empty() && !self.is_translated()
     }
 
+    /// Whether [`Self::prepare`] would leave the vCPU's events alone.
+    pub(crate) fn stays_native(&mut self, pmu: &Driver) -> bool {
+        matches!(self.state, State::Native { .. })
+            && !pmu.has_lbr()
+            && self.wishes(Some(pmu)) == self.wanted
+    }
+
+    #[inline]
+    fn wishes(&mut self, pmu: Option<&Driver>) -> Wanted {
+        let (counted, traced_by_guest) = pmu.map(Driver::followed_rings).unwrap_or_default();
+        let (traced_by_host, profiled) = self.sinks.rings();
+        Wanted {
+            traced_by_host,
+            profiled,
+            counted,
+            traced_by_guest,
+        }
+    }
+
     pub(crate) fn take_was_sampled(&mut self) -> bool {
         std::mem::take(&mut self.was_sampled)
     }
@@ -216,17 +235,7 @@ impl<'a> Follower<'a> {
         mut pmu: Pmu<'_, 'a>,
         has_pmi: bool,
     ) -> Result<Next> {
-        let (counted, traced_by_guest) = pmu
-            .as_deref()
-            .map(Driver::followed_rings)
-            .unwrap_or_default();
-        let (traced_by_host, profiled) = self.sinks.rings();
-        let wanted = Wanted {
-            traced_by_host,
-            profiled,
-            counted,
-            traced_by_guest,
-        };
+        let wanted = self.wishes(pmu.as_deref());
         if self.is_translated() {
             // What has run so far is passed on under the old wishes.
             if self.wanted != wanted {

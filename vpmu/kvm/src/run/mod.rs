@@ -58,6 +58,9 @@ pub struct VcpuPmu<'a> {
     /// Whether KVM leaves the registers in `kvm_run`. That saves two ioctls after a step or a hook,
     /// and is a waste after any other exit.
     is_syncing: bool,
+    /// Whether it leaves the pending events there, so that an NMI needs no ioctl. A run that starts
+    /// with a paravirtual PMI is likely to end at the next overflow.
+    is_syncing_events: bool,
 }
 
 impl<'a> VcpuPmu<'a> {
@@ -90,6 +93,7 @@ impl<'a> VcpuPmu<'a> {
             last_exit: Some(Cause::Kick),
             is_unfinished: false,
             is_syncing: false,
+            is_syncing_events: false,
             vm: pmu,
             memory,
         };
@@ -97,7 +101,8 @@ impl<'a> VcpuPmu<'a> {
         Ok(new)
     }
 
-    /// Call before each `KVM_RUN`. It sends the PMI if one is due.
+    /// Call before each `KVM_RUN`. It sends the PMI if one is due, perhaps through `kvm_run`. So a
+    /// VMM that sets the vCPU's events after an exit must call [`Self::forget_events`] too.
     #[inline]
     pub fn before_run(&mut self, vcpu: &mut Kickable) -> Result<Entry> {
         self.prepare(&mut **vcpu)
@@ -108,11 +113,14 @@ impl<'a> VcpuPmu<'a> {
         // The VMM may not have run the guest after all.
         self.driver.iter_mut().for_each(Driver::take_back);
         self.finish(vcpu)?;
-        let was_at_a_hook = self.last_exit.take() == Some(AT_A_HOOK);
+        let last_exit = self.last_exit.take();
         let prepared = match &mut self.driver {
             Some(driver) => driver.before_entry(vcpu)?,
             None => Prepared::default(),
         };
+        if prepared.owes_nmi {
+            self.send_nmi(vcpu, last_exit)?;
+        }
         if prepared.must_stop {
             return Ok(Entry::CountsLost);
         }
@@ -122,7 +130,11 @@ impl<'a> VcpuPmu<'a> {
                 if let (Some(driver), true) = (&mut self.driver, self.follower.is_idle()) {
                     driver.hand_over();
                 }
-                let syncs = was_at_a_hook || !self.follower.is_idle();
+                let expects_pmi = prepared.owes_nmi && self.follower.is_idle();
+                if std::mem::replace(&mut self.is_syncing_events, expects_pmi) != expects_pmi {
+                    vcpu.set_syncing_events(expects_pmi);
+                }
+                let syncs = last_exit == Some(AT_A_HOOK) || !self.follower.is_idle();
                 if std::mem::replace(&mut self.is_syncing, syncs) != syncs {
                     vcpu.set_syncing(syncs);
                 }
@@ -130,6 +142,17 @@ impl<'a> VcpuPmu<'a> {
             }
             Next::Again => Ok(Entry::Again),
             Next::AtHook(hook) => self.follower_at_hook(vcpu, hook).map(|()| Entry::Again),
+        }
+    }
+
+    fn send_nmi(&mut self, vcpu: &mut dyn Vcpu, last_exit: Option<Cause>) -> Result<()> {
+        let are_events_current = self.is_syncing_events
+            && last_exit == Some(Cause::Kick)
+            && (self.driver.as_ref())
+                .is_some_and(|it| !it.has_read_run_state() && self.follower.stays_native(it));
+        match are_events_current && vcpu.nmi_with_next_run() {
+            true => Ok(()),
+            false => vcpu.nmi(),
         }
     }
 
@@ -239,6 +262,12 @@ impl<'a> VcpuPmu<'a> {
         if !self.passage.is_lifted() {
             vcpu.exit_immediately();
         }
+    }
+
+    /// Call after `KVM_SET_VCPU_EVENTS`, which makes the copy in `kvm_run` stale.
+    pub fn forget_events(&mut self, vcpu: &mut Kickable) {
+        self.is_syncing_events = false;
+        vcpu.set_syncing_events(false);
     }
 
     /// `None` unless the PMU is [emulated](VmPmu::is_emulated).

@@ -162,6 +162,12 @@ impl Vcpu for &Fake {
 
     fn set_syncing(&mut self, _: bool) {}
 
+    fn set_syncing_events(&mut self, _: bool) {}
+
+    fn nmi_with_next_run(&mut self) -> bool {
+        self.nmi().is_ok()
+    }
+
     fn synced_regs(&self) -> (kvm_regs, kvm_sregs) {
         (self.regs().unwrap(), self.sregs().unwrap())
     }
