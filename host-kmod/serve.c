@@ -109,21 +109,47 @@ unsigned int vh_serve_access(struct vh_session *session, struct kvm_vcpu *vcpu, 
 	return result;
 }
 
+/*
+ * Before Linux 6.6, KVM has looked for NMIs by the time it calls us. It would then inject a pending
+ * interrupt ahead of the PMI, whose sample would be of that handler. So injection waits one pass.
+ */
+static void hold_injection(struct vh_session *session, struct kvm_vcpu *vcpu)
+{
+	if (LINUX_VERSION_CODE < KERNEL_VERSION(6, 6, 0) && kvm_check_request(KVM_REQ_EVENT, vcpu)) {
+		session->holds_injection = true;
+		kvm_make_request(KVM_REQ_PMU, vcpu);
+	}
+}
+
+static void release_injection(struct vh_session *session, struct kvm_vcpu *vcpu)
+{
+	if (session->holds_injection)
+		kvm_make_request(KVM_REQ_EVENT, vcpu);
+	session->holds_injection = false;
+}
+
 void vh_serve_overflow(struct vh_session *session, struct kvm_vcpu *vcpu)
 {
+	unsigned int result;
+
+	release_injection(session, vcpu);
 	if (!READ_ONCE(session->wants_poll))
 		return;
 	WRITE_ONCE(session->wants_poll, false);
 	/* An idle counter's alarm would fire again until the counter is read. */
 	vh_counters_read_fired(session);
 	session->run.now = session->state_since;
-	carry_out(session, vcpu, vp_poll(&session->run));
+	result = vp_poll(&session->run);
+	carry_out(session, vcpu, result);
+	if (result & VP_RAISE)
+		hold_injection(session, vcpu);
 }
 
 /* KVM's saved state has no place for a requested PMI, so the VMM gets it back. */
 void vh_serve_return(struct vh_session *session, struct kvm_vcpu *vcpu)
 {
 	WRITE_ONCE(session->wants_poll, false);
+	release_injection(session, vcpu);
 	if (kvm_check_request(KVM_REQ_PMI, vcpu))
 		session->run.plan->pmi.is_retracted = true;
 }

@@ -89,6 +89,7 @@ struct vh_session {
 	struct kvm_vcpu *vcpu;
 	struct vp_run run;
 	bool wants_poll;
+	bool holds_injection;
 };
 
 static inline u64 vh_now(void)
