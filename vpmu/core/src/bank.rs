@@ -183,8 +183,8 @@ impl Bank {
         self.overflows.held = self.overflows.unsignalled;
     }
 
-    /// AMD's driver expects an overflow's interrupt before it has switched the counter off, and
-    /// warns of one that comes later.
+    /// A driver expects an overflow's interrupt before it has switched the counter off. Linux warns
+    /// of one that comes later: on AMD at once, and on Intel when its last event is closed.
     pub(crate) fn switch(&mut self, id: CounterId, is_on: bool) {
         let Overflows {
             status,

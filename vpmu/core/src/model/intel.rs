@@ -228,17 +228,19 @@ impl Model for Intel {
             Register::Select(index) => {
                 let select = EventSelect(within(EventSelect::INTEL_VALID)?);
                 self.selects[usize::from(index)] = select;
-                bank.set_program(
-                    CounterId::General(index),
-                    select.program(Vendor::Intel, &EVENTS),
-                );
+                let id = CounterId::General(index);
+                bank.set_program(id, select.program(Vendor::Intel, &EVENTS));
+                bank.switch(id, select.is_enabled());
             }
             Register::NarrowCounter(id) => bank.set_value(id, i64::from(value as i32) as u64),
             Register::Counter(id) => bank.set_value(id, within(COUNTER_MASK)?),
             Register::FixedControl => {
                 self.fixed_control.0 = within(FixedControl::valid_bits(self.layout.fixed))?;
                 for index in 0..self.layout.fixed {
-                    bank.set_program(CounterId::Fixed(index), self.fixed_control.program(index));
+                    let (id, program) =
+                        (CounterId::Fixed(index), self.fixed_control.program(index));
+                    bank.set_program(id, program);
+                    bank.switch(id, program.is_some());
                 }
             }
             Register::GlobalControl => bank.enable(within(self.counter_bits)?),

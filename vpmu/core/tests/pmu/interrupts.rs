@@ -112,3 +112,18 @@ fn slow_handlers_leave_the_guest_time_to_work() {
     let worked = sample(&mut rig, 1, 2000, Duration::from_secs(2));
     assert!(worked > 1_300_000, "{worked}");
 }
+
+#[test]
+fn a_held_interrupt_does_not_outlive_its_counter() {
+    for vendor in VENDORS {
+        // The second overflow has to wait for the first one's handler.
+        let mut rig = sampling(vendor, 10_000);
+        rig.preset(1, RANGE - 11_000);
+        rig.select(1, INSTRUCTIONS | INTERRUPT);
+        rig.run(12);
+        rig.select(1, 0);
+        rig.enable(0b11);
+        rig.run(200_000);
+        assert_eq!(rig.apic.interrupts, 1, "{vendor:?}");
+    }
+}
