@@ -14,6 +14,9 @@ use crate::error::{Context, Result, SnapshotError};
 const MSR_TSC: u32 = 0x10;
 /// Mostly the flaws that the CPU is free of. KVM would take any value.
 pub(crate) const MSR_ARCH_CAPABILITIES: u32 = 0x10a;
+/// AMD's HWCR: the TSC counts at the P0 frequency. It only spares the guest a line in its log, and
+/// before Linux 6.7 would cost the host one.
+pub(crate) const HWCR: (u32, u64) = (0xc001_0015, 1 << 24);
 const PEBS_MSRS: std::ops::RangeInclusive<u32> = 0x3f1..=0x3f2;
 /// KVM lists these, though no guest of ours is told of them.
 const HYPER_V_MSRS: std::ops::Range<u32> = 0x4000_0000..0x4001_0000;
@@ -126,6 +129,11 @@ impl State {
         let is_wanted = |index| index != MSR_TSC && (with_pmu || !is_of_the_pmu(index));
         for &(index, value) in self.msrs.iter().filter(|(index, _)| is_wanted(*index)) {
             let own = msr::get(vcpu, index)?;
+            // This bit is the host's to choose, and an older KVM refuses it.
+            let value = match index == HWCR.0 {
+                true => value & !HWCR.1 | own & HWCR.1,
+                false => value,
+            };
             let would_mislead = index == MSR_ARCH_CAPABILITIES && value & !own != 0;
             if would_mislead || own != value && !msr::set(vcpu, index, value)? {
                 return Err(refused(&format!("MSR {index:#x} = {value:#x}")).into());

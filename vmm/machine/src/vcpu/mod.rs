@@ -11,7 +11,7 @@ use crate::board::Board;
 use crate::ending::Exit;
 use crate::error::{Context, Error, Result, SnapshotError};
 use crate::requests::Inbox;
-use crate::vcpu_state::{SavedVcpu, State};
+use crate::vcpu_state::{HWCR, SavedVcpu, State};
 use control::VcpuControl;
 
 /// What firmware would leave in MSRs.
@@ -24,9 +24,6 @@ const FIRMWARE_MSRS: [(u32, u64); 2] = [
     // IA32_MTRR_DEF_TYPE: enabled, write-back.
     (0x2ff, 1 << 11 | 6),
 ];
-/// AMD's HWCR: the TSC counts at the P0 frequency. It only spares the guest a line in its log, and
-/// before Linux 6.7 would cost the host one.
-const HWCR: (u32, u64) = (0xc001_0015, 1 << 24);
 
 pub(crate) fn create(vm: &VmFd, id: u8, cpuid: &CpuId, pmu: &VmPmu) -> Result<VcpuFd> {
     let vcpu = match vm.create_vcpu(id.into()) {
