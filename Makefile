@@ -32,6 +32,8 @@ check-source:
 	@scripts/setup.sh check
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	@# The lab's suites are not among all targets, since `cargo test` must leave them out.
+	cargo clippy --locked --workspace --test '*' -- -D warnings
 	shellcheck .ci/run scripts/*.sh dist/postinst dist/prerm
 	$(CARGO_TEST)
 
@@ -49,10 +51,13 @@ test-hosts: build
 	TALLYVM_TEST_LAB=1 $(CARGO_TEST) --test jobs -- --hosts $(JOBS)
 
 bench: build
-	TALLYVM=$(TALLYVM) cargo bench --locked -p vpmu-profile --bench report
 	@scripts/setup.sh test
 	@scripts/setup.sh bench
-	$(CARGO_TEST) --test broker_bench --test cost_bench --test follower_bench --test module_bench
+	mkdir -p $(TARGET)/bench
+	TALLYVM=$(TALLYVM) TALLYVM_PAGES=$(TARGET)/bench cargo bench --locked -p vpmu-profile --bench report
+	for page in $(TARGET)/bench/*.html; do TALLYVM_PAGE=$$page $(CARGO_TEST) --quiet --test browser || exit; done
+	$(CARGO_TEST) --test broker_bench --test cost_bench --test follower_bench --test module_bench \
+		--test profiler_bench
 
 soak: build
 	@scripts/setup.sh test

@@ -57,7 +57,7 @@ perf_package() {
     perf --version >/dev/null 2>&1 || echo linux-perf
 }
 
-# Debian has pprof only as a part of Go.
+# Debian has pprof only as a part of Go, in which a workload is written too.
 pprof_package() {
     go tool -n pprof >/dev/null 2>&1 || echo golang-go
 }
@@ -125,7 +125,7 @@ build)
     install_rust
     ;;
 check)
-    install_packages "$build_packages gcc-multilib shellcheck sparse $(perf_package) $(pprof_package)"
+    install_packages "$build_packages dwz gcc-multilib shellcheck sparse xz-utils $(perf_package) $(pprof_package)"
     install_rust
     install_linters
     ;;
@@ -134,8 +134,9 @@ demo)
     install_packages "$(perf_package) $lab_packages"
     ;;
 test)
-    install_packages "$(perf_package) bsdutils busybox-static e2fsprogs fdisk gdb iproute2 kmod
-        likwid openssl rr util-linux $lab_packages"
+    command -v node >/dev/null || install_packages nodejs
+    install_packages "$(perf_package) $(pprof_package) bsdutils busybox-static chromium e2fsprogs
+        fdisk gdb iproute2 kmod likwid openssl rr util-linux $lab_packages"
     unpack_servers
     ;;
 hosts)

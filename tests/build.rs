@@ -14,7 +14,7 @@ const BARE_METAL: &str = "-static -m32 -ffreestanding -nostdlib -fno-pic -fno-st
     -fno-omit-frame-pointer -mgeneral-regs-only -Wl,-Ttext-segment=0x100000,--build-id=none";
 
 /// A source with `$` in front is generated.
-const WORKLOADS: [(&str, &str, &str); 31] = [
+const WORKLOADS: [(&str, &str, &str); 36] = [
     ("loop", "loop.S", NO_LIBC),
     ("pair", "pair.S", NO_LIBC),
     ("mix", "mix.S", NO_LIBC),
@@ -66,6 +66,11 @@ const WORKLOADS: [(&str, &str, &str); 31] = [
         "-g -fno-reorder-blocks-and-partition -Wl,--emit-relocs",
     ),
     ("watched", "watched.c", "-g -static"),
+    ("static-tower", "tower.c", STATIC),
+    ("service", "service.cc -lstdc++", "-g"),
+    ("generator", "generator.c", "-fno-omit-frame-pointer"),
+    ("odd-frames", "odd-frames.S", ""),
+    ("bursts", "bursts.c", STATIC),
 ];
 
 fn main() {
@@ -90,15 +95,36 @@ fn main() {
                 .strip_prefix('$')
                 .map_or(source.into(), |generated| folder.join(generated))
         });
-        let status = Command::new("cc")
-            .current_dir("workloads")
-            .args(["-O2", "-Wall", "-Wextra", "-Werror"])
-            .args(flags.split_whitespace())
-            .args(sources)
-            .arg("-o")
-            .arg(folder.join(name))
-            .status();
-        let built = status.is_ok_and(|status| status.success());
-        assert!(built, "cannot build {name}; run `scripts/setup.sh check`");
+        let mut cc = Command::new("cc");
+        cc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-o"])
+            .arg(folder.join(name));
+        compile(name, cc.args(flags.split_whitespace()).args(sources));
     }
+
+    let mut rustc = Command::new(std::env::var_os("RUSTC").expect("cargo sets RUSTC"));
+    compile(
+        "inlined",
+        rustc
+            .args(["-O", "-g", "inlined.rs", "--out-dir"])
+            .arg(folder),
+    );
+    for (name, flags) in [("gopher", "-ldflags="), ("bare-gopher", "-ldflags=-s -w")] {
+        let mut go = Command::new("go");
+        go.env("GOCACHE", folder.join("go-cache"))
+            .env("CGO_ENABLED", "0");
+        compile(
+            name,
+            go.args(["build", flags, "-o"])
+                .arg(folder.join(name))
+                .arg("gopher.go"),
+        );
+    }
+}
+
+fn compile(name: &str, command: &mut Command) {
+    let built = command
+        .current_dir("workloads")
+        .status()
+        .is_ok_and(|status| status.success());
+    assert!(built, "cannot build {name}; run `scripts/setup.sh check`");
 }

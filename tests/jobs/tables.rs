@@ -14,9 +14,10 @@ pub(crate) const TEST: &[Job] = &[
         "pmu_host user:: ending:: no_vpmu:: losses:: profiler:: --skip reserved --skip outnumber \
          --skip stay_apart --skip undisturbed --skip starved",
     ]),
+    Job::new("profiling", "pmu", 2, &["profiling 6.12::the_service 6.12::generated go_has"]),
     Job::new("tenants", "pmu", 5, &[
         "tenants --skip named_root --skip after_a_panic --skip go_along --skip paravirt_counts_on \
-         --skip hostile::intel --skip rr_replays",
+         --skip hostile::intel --skip rr_replays --skip on_the_disk",
     ]),
     Job::new("module", "kmod", 4, &[
         "pmu_host user::reserved_counters_need_no_privilege",
@@ -39,6 +40,7 @@ pub(crate) const TEST: &[Job] = &[
     Job::new("old-host", "6.1", 2, &["pmu_host amd::6.12::kaslr::"]),
     Job::new("hybrid", "intel=arrow-lake", 1, &["any_host 6.12:: cores::"]),
     Job::new("lint", OUTSIDE, 1, &["kmod_lint"]),
+    Job::new("browser", OUTSIDE, 1, &["browser"]),
     Job::new("broker", OUTSIDE, 1, &["broker"]),
 ];
 
@@ -69,6 +71,8 @@ const NEW_NUMBER: &[&str] = &["any_host 7::"];
 #[rustfmt::skip]
 pub(crate) const TEST_HOSTS: &[Job] = &[
     Job::new("pmu", "pmu", 25, &["pmu_host", "any_host"]),
+    Job::new("profiling", "pmu", 10, &["profiling"]),
+    Job::new("tiger-profiling", "intel=tiger-lake", 10, &["profiling 6.12::"]),
     Job::new("quotas", "pmu", 10, &["quotas"]),
     Job::new("tenants", "pmu", 10, &["tenants"]),
     Job::new("tenants-kmod", "kmod", 15, WITH_FAST_PATH),

@@ -88,6 +88,11 @@ impl Watcher {
         Stacks::read(&self.file())
     }
 
+    /// Runs `tallyvm report` on its recording, with these words.
+    pub fn report(&self, words: &str) -> String {
+        host::sh(&format!("tallyvm report {} {words}", self.file().display()))
+    }
+
     /// Ends `stat --json` as Ctrl-C does.
     pub fn json(&mut self) -> Value {
         serde_json::from_str(&self.text()).unwrap()
@@ -129,8 +134,13 @@ pub struct Stacks(Vec<(String, u64)>);
 impl Stacks {
     /// Has `tallyvm report` fold a recording.
     pub fn read(file: &Path) -> Self {
+        Self::read_with(file, "")
+    }
+
+    /// The same with further options.
+    pub fn read_with(file: &Path, options: &str) -> Self {
         let folded = host::sh(&format!(
-            "tallyvm report '{}' --format folded 2>/dev/null",
+            "tallyvm report '{}' {options} --format folded 2>/dev/null",
             file.display()
         ));
         let line = |line: &str| {

@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use tallyvm_machine::fuzzing;
 use tempfile::TempDir;
-use vpmu_profile::{Format, Profile};
+use vpmu_profile::{Format, Profile, Viewer};
 
 fn in_project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -40,22 +40,29 @@ pub(crate) fn kernels() -> Vec<Vec<u8>> {
 }
 
 pub(crate) fn recordings() -> Vec<Vec<u8>> {
-    vec![fs::read(in_project("vpmu/profile/fixtures/recording-v1")).unwrap()]
+    let read = |name| fs::read(in_project("vpmu/profile/fixtures").join(name)).unwrap();
+    ["recording-v1", "recording-v1-detailed"].map(read).into()
 }
 
 pub(crate) fn recording(input: &[u8]) {
-    let Ok(profile) = Profile::read(input) else {
-        return;
-    };
-    profile.caveats();
-    for format in [
-        Format::Text,
-        Format::Folded,
-        Format::Svg,
-        Format::Pprof,
-        Format::Perf,
-    ] {
-        let _ = profile.export(format, io::sink());
+    for profile in [Profile::read(input), Profile::read_waits(input)]
+        .iter()
+        .flatten()
+    {
+        profile.caveats();
+        for format in [
+            Format::Text,
+            Format::Folded,
+            Format::Svg,
+            Format::Pprof,
+            Format::Perf,
+        ] {
+            let _ = profile.export(format, io::sink());
+        }
+        for viewer in [Viewer::Html, Viewer::Firefox] {
+            let _ = profile.export_for(viewer, io::sink());
+        }
+        let _ = profile.export_difference(profile, io::sink());
     }
 }
 

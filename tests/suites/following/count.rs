@@ -35,7 +35,7 @@ impl Folder {
     }
 }
 
-fn own<'a>(report: &'a Value, test: impl Fn(&Value) -> bool) -> &'a Value {
+fn own(report: &Value, test: impl Fn(&Value) -> bool) -> &Value {
     let mut functions = report["functions"].as_array().unwrap().iter();
     &functions.find(|function| test(function)).unwrap()["self"]
 }

@@ -291,7 +291,7 @@ fn another_kernels_symbols_are_refused(guest: &mut Guest) {
     );
 }
 
-/// The program exists in the guest alone, with a build ID of its own.
+/// The guest has only a stripped copy of the program.
 fn symbols_come_from_a_folder(guest: &mut Guest) {
     let folder = tempfile::tempdir().unwrap();
     let symbols = format!("--symbols {}", folder.path().display());
@@ -299,7 +299,7 @@ fn symbols_come_from_a_folder(guest: &mut Guest) {
         "cp $WORKLOADS/tower {}/elsewhere",
         folder.path().display()
     ));
-    guest.sh("cp $WORKLOADS/tower /dev/shm/private");
+    guest.sh("strip $WORKLOADS/tower -o /dev/shm/private");
     let mut with = Watcher::record(&format!("{} {symbols}", guest.name()));
     let mut without = Watcher::record(guest.name());
     sample_tower(guest, &without, "/dev/shm/private U", "private");
@@ -356,7 +356,7 @@ fn a_full_disk_ends_only_the_recording(guest: &mut Guest) {
 }
 
 fn bare_metal_is_named_from_its_elf() {
-    let mut vm = Vm::bare("--vpmu --append spin --record recording");
+    let mut vm = Vm::bare("--vpmu --append spin --record recording -F 199");
     vm.read_to("counters");
     let file = vm.folder().join("recording");
     wait_for_samples(&file, |hot| hot.comm == "bare");

@@ -1,12 +1,14 @@
 //! Each limit, as a guest's perf meets it. The quota changes under one running guest.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use tallyvm_machine::control::{self, ExtraRequest};
 use tallyvm_tests::Guest;
 use tallyvm_tests::broker::Broker;
 use tallyvm_tests::host::{self, wait_for};
 use tallyvm_tests::perf::{RECORD, try_stat};
 use tallyvm_tests::profile::{Stacks, Watcher};
+use vpmu_guest::files;
 
 const POLICY: &str =
     "[tenants.acme]\ncounters = 3\nevents = ['instructions', 'branches', 'cycles']\n";
@@ -27,10 +29,12 @@ pub(crate) fn each_is_at_work(model: &str) {
     tenant.events(model);
     tenant.counters(model);
     tenant.samples();
+    tenant.guest.assert_clean_log();
     match model {
         "amd" => tenant.introspection(),
         _ => tenant.branch_traces(model),
     }
+    tenant.guest.assert_clean_log();
     tenant.budget();
     tenant.guest.assert_clean_log();
 }
@@ -136,7 +140,7 @@ impl Tenant {
         let name = self.guest.name().to_owned();
         for (depth, has_kernel) in [("kernel", true), ("none", false)] {
             self.set(&format!("introspect={depth}"));
-            let mut recorder = Watcher::record(&format!("{name} -e cpu-clock"));
+            let mut recorder = Watcher::record(&format!("{name} -e cpu-clock --off-cpu"));
             self.guest.sh("tower k 20000");
             let stacks: Stacks = recorder.stacks();
             assert!(stacks.with(";guest-kernel;").total() > 0);
@@ -148,6 +152,13 @@ impl Tenant {
                 stacks.with("tower").total() + stacks.with(";main;a").total(),
                 0
             );
+            let waits = format!("tallyvm report {} --off-cpu", recorder.file().display());
+            let (status, said) = host::try_sh(&waits);
+            assert!(
+                status == 1 && said.contains("its waits are hidden"),
+                "{said}"
+            );
+            assert_eq!(self.own_file(), None);
             let (status, said) = host::try_sh(&format!("tallyvm trace {name}"));
             assert!(
                 status == 1 && said.contains(&format!("introspect = {depth}")),
@@ -158,8 +169,35 @@ impl Tenant {
         host::sh(&format!(
             "tallyvm trace {name} --branches 5; tallyvm stat {name} -I 0.1 --duration 0.5"
         ));
-        wait_for("the audit log", || self.broker.audit("profiled").len() == 3);
+        let _recorder = Watcher::record(&format!("{name} -e cpu-clock"));
+        assert_eq!(self.own_file().unwrap(), b"secret\n");
+        wait_for("the audit log", || self.broker.audit("profiled").len() == 4);
         assert!(self.broker.audit("traced")[0].starts_with("traced by user 0"));
+    }
+
+    /// What the VMM gives a profiler of a file that only the guest has.
+    fn own_file(&mut self) -> Option<Vec<u8>> {
+        self.guest.sh("echo secret > /dev/shm/file");
+        let vms = control::running().unwrap();
+        let vm = vms
+            .iter()
+            .find(|vm| vm.name().to_string() == self.guest.name())
+            .unwrap();
+        let (socket, _) = vm.connect().unwrap();
+        control::exchange(&socket, &ExtraRequest::Files, Duration::from_secs(60)).unwrap();
+        let file = files::File::Path("/dev/shm/file".into());
+        files::send(
+            &socket,
+            &files::Query {
+                file,
+                offset: 0,
+                length: 9,
+            },
+        )
+        .unwrap();
+        files::receive::<files::Reply>(&socket)
+            .unwrap()
+            .map(|part| part.bytes)
     }
 
     fn budget(&mut self) {

@@ -61,7 +61,7 @@ pub(crate) fn serves_a_tenant() {
 
     guest.sh("perl -e '1 while 1' > /dev/null 2>&1 &");
     let mut recorder = Watcher::record(&format!("{} --symbols {ROOT}", guest.name()));
-    recorder.wait_for(|stacks| stacks.with("guest-user;perl"));
+    recorder.wait_for(|hot| hot.comm == "perl" && hot.state.name() == "guest-user");
     recorder
         .stacks()
         .with("guest-user;perl")

@@ -124,3 +124,14 @@ pub(crate) fn a_trace_works_after_a_panic_and_a_reboot() {
     let later = host::sh(&format!("tallyvm {trace} --branches 100 2>/dev/null"));
     assert_eq!(branches::parse(&later, 2).len(), 100);
 }
+
+/// The guest has dropped the program's symbols from its memory.
+pub(crate) fn a_program_on_the_disk_is_named() {
+    let root = Root::new();
+    let mut guest = root.boot("--cpus 1");
+    guest.sh("static-tower U 0 stored >/dev/null &
+              until grep -qx stored /proc/$!/comm; do sleep 1; done; echo 1 > /proc/sys/vm/drop_caches");
+    let mut recorder = Watcher::record(guest.name());
+    recorder.wait_for(|hot| hot.comm == "stored" && hot.state.name() == "guest-user");
+    (recorder.stacks().with(";guest-user;stored;")).assert_most_have(";main;a;b;", 95.0);
+}

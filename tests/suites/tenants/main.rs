@@ -24,6 +24,7 @@ fn main() -> ExitCode {
             embedding::the_example_vmm_counts_and_samples,
             disks::what_was_synced_outlives_sigkill,
             disks::the_named_root_boots,
+            disks::a_program_on_the_disk_is_named,
             disks::a_trace_works_after_a_panic_and_a_reboot,
             snapshots::registers_and_interrupts_go_along,
             snapshots::kvms_pmu_registers_do_not_matter,

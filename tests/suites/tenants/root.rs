@@ -14,7 +14,7 @@ impl Root {
         host::sh(&format!(
             r#"set -e; cd {}; PATH=$PATH:/sbin:/usr/sbin
             mkdir -p tree/bin tree/sbin tree/tmp tree/proc tree/lib
-            cp /bin/busybox $WORKLOADS/span tree/bin
+            cp /bin/busybox $WORKLOADS/span $WORKLOADS/static-tower tree/bin
             ln -s busybox tree/bin/sh
             printf '#!/bin/sh\n/bin/busybox mount -t proc proc /proc; echo; echo booted; exec sh' > tree/sbin/init
             chmod +x tree/sbin/init

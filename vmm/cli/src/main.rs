@@ -2,6 +2,7 @@
 
 mod broker;
 mod count;
+mod debuginfod;
 mod doctor;
 mod lab;
 mod logger;
@@ -55,11 +56,11 @@ enum Command {
     Stop(stop::Args),
     /// Count events by VM and state, and show where each vCPU's time goes
     Stat(stat::Args),
-    /// Watch every VM live, with its hottest functions
+    /// Watch VMs live, with their hottest functions
     Top(top::Args),
     /// Sample VMs into a file, with stacks through guest, hypervisor and host
     Record(record::Args),
-    /// Turn a recording into a report, a flame graph, or a file for pprof or perf
+    /// Turn a recording into a report, a flame graph, a web page, or a file for another profiler
     Report(report::Args),
     /// Print the branches that a guest takes
     Trace(trace::Args),

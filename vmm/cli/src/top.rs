@@ -6,14 +6,16 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use tallyvm_machine::control::Sampling;
+use tallyvm_machine::control::{Name, Sampling};
 use vpmu_profile::{Hot, Live};
 
 use crate::table::table;
 use crate::terminal::Keyboard;
 use crate::units::parse_time;
 use crate::until::Until;
+use crate::vms::Selection;
 use crate::{record, stat};
 
 /// How many functions are shown where there is no screen to fill.
@@ -22,11 +24,19 @@ const NOTES_SHOWN: usize = 3;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// The VMs, as `tallyvm ps` names them [default: all]
+    #[arg(value_name = "NAME")]
+    names: Vec<Name>,
+
+    #[arg(long, short = 'F', value_name = "HZ")]
+    #[arg(help = record::FREQUENCY_HELP, value_parser = record::frequencies())]
+    frequency: Option<u64>,
+
     /// How often to redraw
     #[arg(long, short = 'I', value_name = "TIME", default_value = "2s", value_parser = stat::parse_interval)]
     interval: Duration,
 
-    /// Stop after this long [default: at q or Ctrl-C]
+    /// Stop after this long [default: at q or Ctrl-C, or when the named VMs have ended]
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     duration: Option<Duration>,
 }
@@ -36,9 +46,25 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let samples = Samples::default();
     let (tell, told) = mpsc::channel();
     let on_note = move |note: &str| _ = tell.send(note.to_owned());
-    let mut recording = record::Session::new(Sampling::default(), samples.clone(), on_note)?;
-    recording.attach_all()?;
-    let mut counting = stat::Session::of_all(&[], false)?;
+    let sampling = Sampling {
+        frequency: args.frequency,
+        ..Sampling::default()
+    };
+    let mut recording = record::Session::new(sampling.into(), samples.clone(), on_note)?;
+    let mut counting = if args.names.is_empty() {
+        recording.attach_all()?;
+        stat::Session::of_all(&[], false)?
+    } else {
+        let selection = Selection {
+            names: args.names.clone(),
+            all: false,
+        };
+        let vms = selection.named(|| until.is_reached())?;
+        for vm in &vms {
+            (recording.attach(vm)).with_context(|| format!("cannot sample {}", vm.name()))?;
+        }
+        stat::Session::of_named(vms, &[])?
+    };
 
     let screen = Screen::open();
     let mut notes = Vec::new();
@@ -77,11 +103,10 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     }
 }
 
-fn hottest(functions: &[Hot], room: usize) -> String {
-    let total: u64 = functions.iter().map(|hot| hot.samples).sum();
-    let row = |hot: &Hot| {
+fn hottest(functions: &[(Hot, f64)], room: usize) -> String {
+    let row = |(hot, share): &(Hot, f64)| {
         [
-            format!("{:.1}%", 100.0 * hot.samples as f64 / total as f64),
+            format!("{:.1}%", 100.0 * share),
             hot.vm.clone(),
             hot.state.to_string(),
             hot.comm.clone(),
@@ -97,8 +122,8 @@ fn hottest(functions: &[Hot], room: usize) -> String {
 struct Samples(Arc<Mutex<Live>>);
 
 impl Samples {
-    fn take_hottest(&self) -> Vec<Hot> {
-        (self.0.lock().unwrap_or_else(PoisonError::into_inner)).take_hottest()
+    fn take_hottest(&self) -> Vec<(Hot, f64)> {
+        (self.0.lock().unwrap_or_else(PoisonError::into_inner)).take_shares()
     }
 }
 

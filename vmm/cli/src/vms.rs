@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use nix::unistd::{Pid, geteuid};
+use serde::Serialize;
 use tallyvm_images::lab::Flavour;
 use tallyvm_machine::control::{self, Name, Request, Response, Vm};
 use tallyvm_machine::host::{self, Kvm};
@@ -40,7 +41,10 @@ pub(crate) fn find(name: &Name) -> anyhow::Result<Vm> {
 }
 
 /// Makes a request, and keeps the connection for its stream. A refusal is an error.
-pub(crate) fn call(vm: &Vm, request: &Request) -> anyhow::Result<(Response, UnixStream, Pid)> {
+pub(crate) fn call(
+    vm: &Vm,
+    request: &impl Serialize,
+) -> anyhow::Result<(Response, UnixStream, Pid)> {
     let (stream, vmm) = vm.connect()?;
     match control::exchange(&stream, request, TIMEOUT) {
         Ok(Response::Refused { reason }) => bail!("{}", inert(&reason)),

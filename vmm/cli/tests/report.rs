@@ -112,6 +112,11 @@ fn mistakes_are_explained_and_spare_the_recording() {
         ),
         ("rec -o /dev/full", "No space left"),
         ("/dev/null", "it is empty"),
+        ("rec --off-cpu", "record with --off-cpu"),
+        ("rec --tid 9", "they have: 1"),
+        ("rec --time 1,", "they have: 0.000 to 0.000"),
+        ("link --diff rec -o rec", "the recording itself"),
+        ("rec --diff rec -o x.svg", "only text"),
     ] {
         let (status, _, errors) = folder.report(args);
         assert!(status == 1 && errors.contains(message), "{args}: {errors}");

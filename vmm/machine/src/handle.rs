@@ -13,7 +13,7 @@ use crate::count::Counter;
 use crate::devices::platform::POWER_BUTTON_IRQ;
 use crate::ending::{Ending, Exit};
 use crate::error::{Context, Error, Result};
-use crate::feed::{Feed, Feeds};
+use crate::feed::{Feed, Feeds, GuestFiles};
 use crate::requests::{Mailbox, VcpuRequest};
 use crate::stats::VcpuStats;
 use crate::sync::lock;
@@ -143,6 +143,14 @@ impl Handle {
     pub fn feed(&self) -> Result<Feed> {
         let memory = self.board()?.memory.clone();
         self.feeds.open(&self.vcpus, &memory, self.pmu.clone())
+    }
+
+    /// Lets the profiler that has a [feed](Self::feed) read the guest's files, as far as the quota allows.
+    pub fn files(&self) -> GuestFiles {
+        GuestFiles {
+            board: self.board.clone(),
+            inspector: self.pmu.inspector(),
+        }
     }
 
     /// Follows every vCPU, or only the user mode of one process, and gives their branches.

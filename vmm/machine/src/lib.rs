@@ -50,7 +50,7 @@ pub use cpuid::MAX_CPUS;
 pub use devices::virtio::{Disk, Mac, Tap};
 pub use ending::Exit;
 pub use error::{BootError, DiskError, Error, TapError};
-pub use feed::Feed;
+pub use feed::{Feed, GuestFiles};
 pub use handle::Handle;
 pub use heap::map_large_blocks;
 pub use machine::Machine;

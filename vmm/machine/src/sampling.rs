@@ -5,9 +5,9 @@ use std::sync::mpsc::SyncSender;
 
 use kvm_ioctls::VcpuFd;
 use vm_memory::GuestMemoryMmap;
-use vpmu_guest::feed::TimedSample;
-use vpmu_guest::{GuestSample, Inspector, Observer};
-use vpmu_kvm::{kick, read_vcpu_state};
+use vpmu_guest::feed::{Entry, TimedSample};
+use vpmu_guest::{Details, GuestSample, Inspector, Observer};
+use vpmu_kvm::{kick, read_vcpu_registers};
 use vpmu_lease::Introspect;
 
 use crate::error::Result;
@@ -20,20 +20,21 @@ pub(crate) struct Outlet {
     pub(crate) feed: u64,
     pub(crate) vcpu: u16,
     pub(crate) inspector: Arc<Inspector>,
-    pub(crate) queue: SyncSender<TimedSample>,
+    pub(crate) queue: SyncSender<Entry>,
     pub(crate) hurry: SyncSender<()>,
     pub(crate) offered: usize,
     pub(crate) since: u64,
 }
 
 impl Outlet {
-    fn offer(&mut self, sample: GuestSample, until: u64) {
-        let _ = self.queue.try_send(TimedSample {
+    fn offer(&mut self, (sample, details): (GuestSample, Details), until: u64) {
+        let sample = TimedSample {
             vcpu: self.vcpu,
             since: std::mem::replace(&mut self.since, until),
             until,
             snapshot: sample,
-        });
+        };
+        let _ = self.queue.try_send(Entry::Sample(sample, details));
         self.offered = (self.offered + 1) % BATCH_PER_VCPU;
         if self.offered == 0 {
             let _ = self.hurry.try_send(());
@@ -84,27 +85,30 @@ impl GuestSampler {
 }
 
 impl Subject<'_> {
-    fn sample(&self, observer: &mut Observer) -> Result<GuestSample> {
-        let state = read_vcpu_state(self.vcpu, self.memory)?;
+    fn sample(&self, observer: &mut Observer) -> Result<(GuestSample, Details)> {
+        let (state, registers) = read_vcpu_registers(self.vcpu, self.memory)?;
         let nothing = GuestSample {
             in_kernel: state.in_kernel,
             ..GuestSample::default()
         };
-        let mut sample = match self.depth {
-            Introspect::Full => observer.sample(self.memory, &state),
+        let (mut sample, details) = match self.depth {
+            Introspect::Full => observer.sample_in_detail(self.memory, &state, Some(registers)),
             Introspect::Kernel if state.in_kernel => {
                 let GuestSample { kernel, stack, .. } = observer.sample(self.memory, &state);
                 // Linux's is the stack of the process that made the call.
                 let stack = stack.filter(|_| !self.is_linux);
-                GuestSample {
-                    kernel,
-                    stack,
-                    ..nothing
-                }
+                (
+                    GuestSample {
+                        kernel,
+                        stack,
+                        ..nothing
+                    },
+                    Details::default(),
+                )
             }
-            Introspect::Kernel | Introspect::None => nothing,
+            Introspect::Kernel | Introspect::None => (nothing, Details::default()),
         };
         sample.was_followed = self.was_followed;
-        Ok(sample)
+        Ok((sample, details))
     }
 }

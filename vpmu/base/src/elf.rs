@@ -1,6 +1,7 @@
 //! What the first page of an ELF file tells: which build it is, and how it is laid out in memory.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -103,6 +104,15 @@ impl Head {
             .min_by_key(|segment| !segment.is_executable)?;
         let linked = page_of(segment.address).checked_add(file_offset - page_of(segment.offset))?;
         start.checked_sub(linked.checked_sub(self.lowest)?)
+    }
+
+    /// Each executable segment's addresses, counted from [`Self::lowest`], and its offset in the file.
+    pub fn code(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
+        let code = self.segments.iter().filter(|segment| segment.is_executable);
+        code.filter_map(|segment| {
+            let start = segment.address.checked_sub(self.lowest)?;
+            Some((start..start.checked_add(segment.size)?, segment.offset))
+        })
     }
 
     /// The link-time address of the lowest segment's page.

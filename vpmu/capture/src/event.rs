@@ -49,7 +49,7 @@ pub(crate) enum Part {
 
 impl Event {
     pub(crate) const CYCLES: Self = Self::Generic(abi::PERF_COUNT_HW_CPU_CYCLES);
-    const INSTRUCTIONS: Self = Self::Generic(abi::PERF_COUNT_HW_INSTRUCTIONS);
+    pub(crate) const INSTRUCTIONS: Self = Self::Generic(abi::PERF_COUNT_HW_INSTRUCTIONS);
 
     /// Cycles and instructions, or else the clock. The first is the one to sample.
     pub(crate) fn defaults() -> Result<Vec<Self>, Error> {
@@ -134,6 +134,11 @@ impl Event {
 }
 
 impl Part {
+    /// Whether its samples can be the host's, and so carry the host's stacks.
+    pub(crate) fn has_stacks(self) -> bool {
+        matches!(self, Self::OutsideGuests | Self::Everything)
+    }
+
     /// The state of a VM's thread at an overflow, given the sample's `misc` field.
     pub(crate) fn state(self, misc: u16) -> State {
         match (self, u32::from(misc) & abi::PERF_RECORD_MISC_CPUMODE_MASK) {

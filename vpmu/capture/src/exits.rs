@@ -78,7 +78,7 @@ fn names(text: &str) -> HashMap<u32, Arc<str>> {
 /// The exits of one vCPU.
 pub(crate) struct ExitTrace {
     tracepoint: Arc<Tracepoint>,
-    probe: Probe,
+    pub(crate) probe: Probe,
     last_time: u64,
 }
 

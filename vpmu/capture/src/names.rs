@@ -6,7 +6,7 @@ use std::sync::Arc;
 use vpmu_guest::Mapping;
 use vpmu_profile::Layer;
 use vpmu_profile::recording::Object;
-use vpmu_profile::symbols::{Binary, Store};
+use vpmu_profile::symbols::{Binary, LinesOf, Store};
 
 use crate::Error;
 use crate::record::places;
@@ -21,8 +21,10 @@ pub struct Namer {
 impl Namer {
     /// For a guest that can see these folders of the host's, or that is this ELF file.
     pub fn new(folders: Vec<PathBuf>, bare_kernel: Option<&Path>) -> Result<Self, Error> {
+        let mut store = Store::new(None)?;
+        store.set_lines(LinesOf::Nothing);
         Ok(Self {
-            store: Store::new(None)?,
+            store,
             bare_kernel: bare_kernel.and_then(Binary::open),
             folders,
         })

@@ -2,6 +2,8 @@
 //! do: root profiles other users' VMs.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use nix::unistd::{Pid, getpid};
 
@@ -19,15 +21,7 @@ pub(crate) struct Thread {
 /// The threads of a VMM and of its children, which serve its devices.
 pub(crate) fn of_vm(vmm: Pid) -> Vec<Thread> {
     let mut threads = of_process(vmm);
-    let lists = threads.iter().filter_map(|Thread { tid, .. }| {
-        fs::read_to_string(format!("/proc/{vmm}/task/{tid}/children")).ok()
-    });
-    let list: String = lists.collect();
-    let children = list.split_whitespace().filter_map(|pid| pid.parse().ok());
-    for child in children
-        .map(Pid::from_raw)
-        .filter(|&child| child != getpid())
-    {
+    for child in children(&threads) {
         let helper = |thread| Thread {
             vcpu: None,
             ..thread
@@ -35,6 +29,34 @@ pub(crate) fn of_vm(vmm: Pid) -> Vec<Thread> {
         threads.extend(of_process(child).into_iter().map(helper));
     }
     threads
+}
+
+/// A number that changes with a process's count of threads, and costs far less than their list.
+pub(crate) fn census(pid: Pid) -> u64 {
+    fs::metadata(format!("/proc/{pid}/task")).map_or(0, |folder| folder.nlink())
+}
+
+fn children(threads: &[Thread]) -> Vec<Pid> {
+    let lists = threads.iter().filter_map(|Thread { pid, tid, .. }| {
+        fs::read_to_string(format!("/proc/{pid}/task/{tid}/children")).ok()
+    });
+    let list: String = lists.collect();
+    let children = list.split_whitespace().filter_map(|pid| pid.parse().ok());
+    children
+        .map(Pid::from_raw)
+        .filter(|&child| child != getpid())
+        .collect()
+}
+
+/// The deleted files of this name that a VMM's file servers still have open for the guest.
+pub(crate) fn deleted_files(vmm: Pid, name: &str) -> impl Iterator<Item = PathBuf> {
+    let name = format!("{name} (deleted)");
+    let servers = children(&of_process(vmm)).into_iter();
+    let links = servers
+        .flat_map(|server| fs::read_dir(format!("/proc/{server}/fd")))
+        .flatten();
+    (links.flatten().map(|link| link.path()))
+        .filter(move |link| fs::read_link(link).is_ok_and(|target| target.ends_with(&name)))
 }
 
 fn of_process(pid: Pid) -> Vec<Thread> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Findings, GuestSample, Mapping};
+use crate::{Details, Findings, GuestSample, Mapping, Wait};
 
 /// A process's mappings are sent once, into the slot that its PID selects.
 const SLOTS: usize = 64;
@@ -40,11 +40,26 @@ pub enum Item {
     Sighting(TimedSample),
 }
 
+/// An [`Item`] with all that is known of it, or something that no item can be.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Entry {
+    /// As the item.
+    Findings(Findings),
+    /// As [`Item::Sighting`].
+    Sample(TimedSample, Details),
+    /// Those of one thread come in order.
+    Wait(Wait),
+}
+
 #[derive(Serialize, Deserialize)]
 enum Message {
     Findings(Findings),
     Mappings(u8, Option<Arc<[Mapping]>>),
     TimedSample(u8, TimedSample),
+    /// Of the next sample.
+    Details(Details),
+    Wait(u8, Wait),
 }
 
 type Slots = [Option<Arc<[Mapping]>>; SLOTS];
@@ -61,11 +76,35 @@ impl Default for Encoder {
 impl Encoder {
     /// Appends the item to `out`.
     pub fn encode(&mut self, item: Item, out: &mut Vec<u8>) {
-        let sighting = match item {
-            Item::Findings(findings) => return append(&Message::Findings(findings), out),
-            Item::Sighting(sighting) => sighting,
+        let entry = match item {
+            Item::Findings(findings) => Entry::Findings(findings),
+            Item::Sighting(sample) => Entry::Sample(sample, Details::default()),
         };
-        let GuestSample { task, mappings, .. } = &sighting.snapshot;
+        self.encode_entry(entry, out);
+    }
+
+    /// The same for an entry.
+    pub fn encode_entry(&mut self, entry: Entry, out: &mut Vec<u8>) {
+        let message = match entry {
+            Entry::Findings(findings) => Message::Findings(findings),
+            Entry::Sample(sample, details) => {
+                append(&Message::Details(details), out);
+                Message::TimedSample(self.slot_for(&sample.snapshot, out), sample)
+            }
+            Entry::Wait(wait) => {
+                let slot = (wait.place.as_ref()).map(|(sample, _)| self.slot_for(sample, out));
+                Message::Wait(slot.unwrap_or_default(), wait)
+            }
+        };
+        append(&message, out);
+    }
+
+    /// Sends the sample's mappings, unless their slot has them.
+    fn slot_for(
+        &mut self,
+        GuestSample { task, mappings, .. }: &GuestSample,
+        out: &mut Vec<u8>,
+    ) -> u8 {
         let slot = task.as_ref().map_or(0, |task| task.pid as usize % SLOTS);
         let is_known = match (&self.0[slot], mappings) {
             (Some(sent), Some(now)) => Arc::ptr_eq(sent, now) || sent == now,
@@ -75,11 +114,11 @@ impl Encoder {
             self.0[slot].clone_from(mappings);
             append(&Message::Mappings(slot as u8, mappings.clone()), out);
         }
-        append(&Message::TimedSample(slot as u8, sighting), out);
+        slot as u8
     }
 }
 
-fn append(message: &Message, out: &mut Vec<u8>) {
+pub(crate) fn append(message: &impl Serialize, out: &mut Vec<u8>) {
     let start = out.len();
     out.extend([0; 4]);
     postcard::to_io(message, &mut *out).expect("a vector takes any message");
@@ -95,6 +134,7 @@ pub struct TooLarge(usize);
 /// The profiler's end.
 pub struct Decoder {
     slots: Slots,
+    details: Details,
     unread: Vec<u8>,
 }
 
@@ -102,6 +142,7 @@ impl Default for Decoder {
     fn default() -> Self {
         Self {
             slots: [const { None }; SLOTS],
+            details: Details::default(),
             unread: Vec::new(),
         }
     }
@@ -110,6 +151,20 @@ impl Default for Decoder {
 impl Decoder {
     /// Takes the stream's next bytes, and returns the items that they complete.
     pub fn decode(&mut self, bytes: &[u8]) -> Result<Vec<Item>, TooLarge> {
+        let item = |entry| match entry {
+            Entry::Findings(findings) => Some(Item::Findings(findings)),
+            Entry::Sample(sample, _) => Some(Item::Sighting(sample)),
+            Entry::Wait(_) => None,
+        };
+        Ok(self
+            .decode_entries(bytes)?
+            .into_iter()
+            .filter_map(item)
+            .collect())
+    }
+
+    /// The same with nothing left out.
+    pub fn decode_entries(&mut self, bytes: &[u8]) -> Result<Vec<Entry>, TooLarge> {
         self.unread.extend_from_slice(bytes);
         let mut items = Vec::new();
         let mut rest = &self.unread[..];
@@ -123,11 +178,18 @@ impl Decoder {
             };
             rest = after;
             match postcard::from_bytes(body) {
-                Ok(Message::Findings(findings)) => items.push(Item::Findings(findings)),
+                Ok(Message::Findings(findings)) => items.push(Entry::Findings(findings)),
                 Ok(Message::Mappings(slot, list)) => self.slots[usize::from(slot) % SLOTS] = list,
                 Ok(Message::TimedSample(slot, mut sighting)) => {
                     sighting.snapshot.mappings = self.slots[usize::from(slot) % SLOTS].clone();
-                    items.push(Item::Sighting(sighting));
+                    items.push(Entry::Sample(sighting, std::mem::take(&mut self.details)));
+                }
+                Ok(Message::Details(details)) => self.details = details,
+                Ok(Message::Wait(slot, mut wait)) => {
+                    if let Some((sample, _)) = &mut wait.place {
+                        sample.mappings = self.slots[usize::from(slot) % SLOTS].clone();
+                    }
+                    items.push(Entry::Wait(wait));
                 }
                 Err(_) => {}
             }

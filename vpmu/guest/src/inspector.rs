@@ -9,7 +9,7 @@ use vm_memory::GuestMemoryMmap;
 
 use crate::linux::{Caches, Image, Linux, Unreadable};
 use crate::reader::Reader;
-use crate::{GuestSample, Mapping, Stack, Task, VcpuState};
+use crate::{Details, GuestSample, Mapping, Stack, Task, VcpuState};
 
 /// A search reads the whole kernel. It is repeated only if it found no trace of Linux, and a guest
 /// may not have us do even that again and again.
@@ -92,7 +92,7 @@ impl Inspector {
         self.findings.get()
     }
 
-    fn linux(&self) -> Option<&Linux> {
+    pub(crate) fn linux(&self) -> Option<&Linux> {
         self.linux.get()?.as_ref()
     }
 
@@ -162,18 +162,35 @@ impl Observer {
 
     /// The vCPU must stay stopped meanwhile. The others may run.
     pub fn sample(&mut self, memory: &GuestMemoryMmap, state: &VcpuState) -> GuestSample {
+        self.sample_in_detail(memory, state, None).0
+    }
+
+    /// The same with its details. `registers` are the vCPU's, as [`Details::registers`] has them.
+    pub fn sample_in_detail(
+        &mut self,
+        memory: &GuestMemoryMmap,
+        state: &VcpuState,
+        registers: Option<[u64; 16]>,
+    ) -> (GuestSample, Details) {
         self.inspector.learn(memory, state);
         match self.inspector.linux.get() {
             Some(Some(linux)) if state.paging.is_long_mode() => {
-                linux.sample(memory, state, &mut self.caches)
+                linux.sample(memory, state, registers, &mut self.caches)
             }
             _ => {
                 let reader = Reader::new(memory, state.paging);
-                GuestSample {
+                let sample = GuestSample {
                     in_kernel: state.in_kernel,
                     stack: Some(Stack::copy(&reader, &state.registers, state.is_64_bit, 0)),
                     ..Default::default()
-                }
+                };
+                (
+                    sample,
+                    Details {
+                        thread: None,
+                        registers,
+                    },
+                )
             }
         }
     }

@@ -4,6 +4,7 @@
 //! an [`Observer`], which takes a [`GuestSample`] of what that vCPU is running.
 
 pub mod feed;
+pub mod files;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod inspector;
@@ -14,11 +15,13 @@ mod sample;
 mod symbols;
 #[cfg(any(test, feature = "fuzzing"))]
 mod testing;
+mod waits;
 
 pub use inspector::{Findings, Inspector, Observer};
 pub use paging::{AddressSpace, LinearAddress, Page, PagingRegisters};
-pub use sample::{GuestSample, KernelFrame, Mapping, Registers, Stack, Task, VcpuState};
+pub use sample::{Details, GuestSample, KernelFrame, Mapping, Registers, Stack, Task, VcpuState};
 pub use symbols::SymbolTable;
+pub use waits::{Wait, WaitScanner};
 
 /// The former name of [`GuestSample`].
 #[deprecated(note = "renamed to `GuestSample`")]

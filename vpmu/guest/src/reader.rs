@@ -38,6 +38,12 @@ impl<'a> Reader<'a> {
         Self::new(self.memory, registers)
     }
 
+    /// The entries of a `list_head` or an `hlist_head`, whose links are at `link` in each.
+    pub(crate) fn list(&self, head: u64, link: u64) -> impl Iterator<Item = u64> {
+        let next = move |&node: &u64| self.pointer(node, 0).filter(|&next| next != head);
+        std::iter::successors(next(&head), next).map(move |node| node.wrapping_sub(link))
+    }
+
     pub(crate) fn translate(&self, address: u64) -> Option<u64> {
         let space = AddressSpace::new(self.memory, self.registers);
         Some(space.translate(LinearAddress(address))?.0)

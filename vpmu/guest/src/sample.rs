@@ -57,6 +57,16 @@ pub struct GuestSample {
     pub mappings: Option<Arc<[Mapping]>>,
 }
 
+/// More of a [`GuestSample`], which is closed to additions.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Details {
+    /// The name of the task's thread.
+    pub thread: Option<String>,
+    /// The general registers at the top of its [`Stack`], in DWARF's order.
+    pub registers: Option<[u64; 16]>,
+}
+
 /// A thread of the guest.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Task {

@@ -34,9 +34,9 @@ pub(crate) const DATA: u64 = TEXT + 0x4_0000;
 pub(crate) const fn item(index: u64) -> u64 {
     DATA + 0x100 * index
 }
-pub(crate) const ITEMS: u64 = 20;
+pub(crate) const ITEMS: u64 = 22;
 const PER_CPU: u64 = item(0);
-const TASK: u64 = item(1);
+pub(crate) const TASK: u64 = item(1);
 const MM: u64 = item(2);
 pub(crate) const MAPLE_NODE: u64 = item(3);
 const VMA: u64 = item(4);
@@ -50,6 +50,12 @@ const MODULE_SYMBOLS: u64 = item(13);
 const MODULES: u64 = item(14);
 pub(crate) const STACK: u64 = item(15);
 const SUPERBLOCK: u64 = item(19);
+const INIT_TASK: u64 = item(20);
+const SIGNAL: u64 = item(21);
+/// Offsets in a task.
+pub(crate) const TASKS: u64 = 40;
+pub(crate) const THREAD_NODE: u64 = 64;
+pub(crate) const STATE: u64 = 72;
 pub(crate) const PT_REGS: u64 = STACK + 24;
 
 /// The releases whose tables differ.
@@ -65,8 +71,14 @@ pub(crate) const RELEASES: [Release; 4] =
     [Release::V6_1, Release::V6_12, Release::V7_0, Release::V7_1];
 
 /// Each member takes a word, unless it has a type: `name:type`.
-const STRUCTS: [(&str, &str); 18] = [
-    ("task_struct", "pid tgid group_leader mm comm"),
+const STRUCTS: [(&str, &str); 20] = [
+    ("thread_struct", "sp"),
+    ("signal_struct", "thread_head"),
+    (
+        "task_struct",
+        "pid tgid group_leader mm comm tasks flags signal thread_node __state on_cpu nvcsw nivcsw \
+         thread:thread_struct",
+    ),
     ("maple_tree", "ma_root"),
     ("context", "ctx_id tlb_gen vdso vdso_image"),
     (
@@ -273,6 +285,8 @@ impl Guest {
             (BTF, "R__start_BTF"),
             (BTF + btf.len() as u64, "R__stop_BTF"),
             (MODULES, "dmodules"),
+            (INIT_TASK, "Dinit_task"),
+            (TEXT + 0x2000, "Dinit_top_pgt"),
         ];
         let filler = (0..300).map(|number| (item(ITEMS) + number, format!("dfiller{number}")));
         let symbols: Vec<_> = known
@@ -289,6 +303,13 @@ impl Guest {
             TASK,
             &[43, 42, TASK, MM, u64::from_le_bytes(*b"prog\0\0\0\0")],
         );
+        // As if it slept in `inner`.
+        self.put(
+            TASK + TASKS,
+            &[INIT_TASK + TASKS, 0, SIGNAL, SIGNAL, 1, 0, 5, 0, STACK - 40],
+        );
+        self.put(INIT_TASK + TASKS, &[TASK + TASKS]);
+        self.put(SIGNAL, &[TASK + THREAD_NODE]);
         self.put(
             MM,
             &[

@@ -73,6 +73,6 @@ pub use lease::LeaseStatus;
 pub use losses::{LossReport, VpmuStatus};
 pub use options::{Model, OnLoss, Options, ParseError, SourceKind};
 pub use rdpmc::kvm_answers_rdpmc;
-pub use run::{Entry, Handling, VcpuPmu, read_vcpu_state};
+pub use run::{Entry, Handling, VcpuPmu, read_vcpu_registers, read_vcpu_state};
 pub use vm::{VmConfig, VmPmu, VmPmuState};
 pub use vpmu_trace::{BlockCount, Outputs};

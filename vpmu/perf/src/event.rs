@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
@@ -47,6 +47,13 @@ pub struct Event(pub(crate) File);
 impl From<OwnedFd> for Event {
     fn from(fd: OwnedFd) -> Self {
         Self(fd.into())
+    }
+}
+
+/// It is readable when its ring is half full.
+impl AsFd for Event {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

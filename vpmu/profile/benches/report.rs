@@ -8,11 +8,11 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
-use vpmu_profile::recording::{FrameId, Object, Sample, Source, Writer};
+use vpmu_profile::recording::{FrameId, Object, Sample, Source, Thread, Writer};
 use vpmu_profile::{Layer, State};
 
-const FORMATS: [&str; 5] = ["text", "folded", "svg", "pprof", "perf"];
-const SAMPLES: [u64; 3] = [250_000, 500_000, 1_000_000];
+const FORMATS: [&str; 7] = ["text", "folded", "svg", "pprof", "perf", "html", "firefox"];
+const SAMPLES: [u64; 2] = [250_000, 1_000_000];
 const TYPICAL_STACKS: u64 = 50_000;
 const FUNCTIONS_PER_LAYER: u64 = 5_000;
 const FRAMES_PER_FUNCTION: u64 = 4;
@@ -51,17 +51,36 @@ fn main() -> Result<()> {
             }
             println!("{line}");
         }
+        // For `make bench` to time in a browser.
+        if let Some(pages) = std::env::var_os("TALLYVM_PAGES") {
+            let mut report = tallyvm()?;
+            let page = Path::new(&pages).join(format!("{name}.html"));
+            ensure!(
+                report
+                    .arg(&recording)
+                    .arg("-o")
+                    .arg(page)
+                    .status()?
+                    .success()
+            );
+        }
     }
     Ok(())
+}
+
+fn tallyvm() -> Result<Command> {
+    let mut command =
+        Command::new(std::env::var_os("TALLYVM").context("TALLYVM is not set; run `make bench`")?);
+    command.arg("report");
+    Ok(command)
 }
 
 /// Runs in a process of its own, because the kernel keeps one peak for all of a process's children.
 fn measure(recording: &str, format: &str) -> Result<()> {
     let start = Instant::now();
-    let status =
-        Command::new(std::env::var_os("TALLYVM").context("TALLYVM is not set; run `make bench`")?)
-            .args(["report", recording, "--format", format, "-o", "/dev/null"])
-            .status()?;
+    let status = tallyvm()?
+        .args([recording, "--format", format, "-o", "/dev/null"])
+        .status()?;
     let seconds = start.elapsed().as_secs_f64();
     ensure!(status.success(), "tallyvm ended with {status}");
     let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
@@ -113,7 +132,7 @@ fn record(path: &Path, samples: u64, stacks: u64) -> Result<()> {
             frames[caller as usize % frames.len()]
         }));
         let pid = (seed >> 16) as u32 % 8;
-        writer.sample(&Sample {
+        let sample = Sample {
             source: sources[(seed >> 24) as usize % 2],
             time: time * 250_000,
             vcpu: Some(time as u16 % 2),
@@ -123,7 +142,15 @@ fn record(path: &Path, samples: u64, stacks: u64) -> Result<()> {
             comm: &format!("worker-{pid}"),
             exit: (state == State::Hypervisor).then_some("io"),
             frames: &frames,
-        });
+        };
+        writer.thread_sample(
+            &sample,
+            Thread {
+                name: Some("worker"),
+                is_host: false,
+            },
+            Some(1_000_000),
+        );
     }
     writer.finish()?;
     Ok(())

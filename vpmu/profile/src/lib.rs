@@ -12,9 +12,9 @@ mod state;
 pub mod symbols;
 mod text;
 
-pub use export::{Format, UnknownFormat};
+pub use export::{Format, UnknownFormat, Viewer};
 pub use live::{Hot, Live};
-pub use profile::{Filter, NoMatch, Profile};
+pub use profile::{Filter, NoMatch, Profile, Selection, View};
 pub use recording::Error;
 pub use state::{Layer, State, UnknownState};
 pub use text::{inert, is_suspect};

@@ -37,6 +37,7 @@ use symbols::Symbols;
 #[derive(clap::Args)]
 #[command(mut_arg("cpus", |cpus| cpus.default_value("1")))]
 #[command(mut_arg("command", |command| command.required(true).help("The command to count")))]
+#[command(mut_arg("event", |event| event.short(None).hide(true)))]
 #[command(mut_arg("restore", |restore| restore.hide(true)))]
 #[command(mut_arg("initrd", |initrd| initrd.hide(true)))]
 pub(crate) struct Args {

@@ -17,10 +17,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
-use tallyvm_machine::control::{self, Name, Sampling};
+use tallyvm_machine::control::{self, Name};
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 use vpmu_guest::Mapping;
 
+use crate::record::Wishes;
 pub(crate) use process::{is_profiler, main};
 
 const PROGRAM_NAME: &str = "tallyvm-profiler";
@@ -31,9 +32,9 @@ const NAMING_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Serialize, Deserialize)]
 enum Job {
     /// Into a file that comes with the job, until the job's socket is shut down.
-    RecordToFile(PathBuf),
+    RecordToFile(PathBuf, Wishes),
     /// Into a socket that comes with the job, until that is shut down.
-    Record(Sampling),
+    Record(Wishes),
     /// Answers on a socket that comes with the job.
     Count { events: Vec<String>, host: bool },
     /// Answers each [`Question`] on the job's socket.
@@ -78,13 +79,18 @@ impl Profiler {
     }
 
     /// Sampling has begun when this returns. `path` is the name that the user knows `file` by.
-    pub(crate) fn record_to_file(&self, file: &File, path: PathBuf) -> anyhow::Result<Recording> {
-        (self.start(&Job::RecordToFile(path), Some(file.as_raw_fd()))).map(Recording)
+    pub(crate) fn record_to_file(
+        &self,
+        file: &File,
+        path: PathBuf,
+        wishes: Wishes,
+    ) -> anyhow::Result<Recording> {
+        (self.start(&Job::RecordToFile(path, wishes), Some(file.as_raw_fd()))).map(Recording)
     }
 
     /// The recording comes out of the socket that this returns.
-    pub(crate) fn record(&self, sampling: Sampling) -> anyhow::Result<UnixStream> {
-        self.start_with_socket(&Job::Record(sampling))
+    pub(crate) fn record(&self, wishes: Wishes) -> anyhow::Result<UnixStream> {
+        self.start_with_socket(&Job::Record(wishes))
     }
 
     /// Each byte into the socket that this returns is answered with the totals.

@@ -11,7 +11,7 @@ use std::thread;
 
 use anyhow::Context;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
-use tallyvm_machine::control::{self, Name, Sampling};
+use tallyvm_machine::control::{self, Name};
 use vpmu_capture::{Namer, OWN_THREADS};
 
 use super::{Job, NO_JAIL, PROGRAM_NAME, Question};
@@ -80,15 +80,14 @@ fn work(vm: Name, mut socket: &UnixStream, data: Option<OwnedFd>) -> anyhow::Res
     let data = data.context("the job has no descriptor");
     let mut started = move || control::send(&mut socket, &Ok::<(), String>(()));
     match job {
-        Job::RecordToFile(path) => {
-            let session =
-                record::Session::of_vm(&vm, Sampling::default(), File::from(data?), record::warn)?;
+        Job::RecordToFile(path, wishes) => {
+            let session = record::Session::of_vm(&vm, wishes, File::from(data?), record::warn)?;
             started()?;
             Destination::named(&path).announce(session.run(|| has_hung_up(socket)));
         }
-        Job::Record(sampling) => {
+        Job::Record(wishes) => {
             let out = UnixStream::from(data?);
-            let session = record::Session::of_vm(&vm, sampling, out.try_clone()?, |_| ())?;
+            let session = record::Session::of_vm(&vm, wishes, out.try_clone()?, |_| ())?;
             started()?;
             // The client finds out from the recording.
             let _ = session.run(|| has_hung_up(&out));

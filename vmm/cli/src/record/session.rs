@@ -6,8 +6,9 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
+use serde::{Deserialize, Serialize};
 use tallyvm_images::lab::Flavour;
-use tallyvm_machine::control::{Name, Request, Response, Sampling, Vm};
+use tallyvm_machine::control::{ExtraRequest, Name, Request, Response, Sampling, Vm};
 use vpmu_capture::{Error, Options, Rate, Recorder, Subject, Target, Totals};
 use vpmu_profile::recording::Switches;
 
@@ -21,15 +22,30 @@ const FREQUENCY_IN_A_LAB: u64 = 199;
 /// A VM's totals go with it, so they are read this often.
 const BETWEEN_SWITCH_READS: Duration = Duration::from_secs(1);
 
+/// What to record.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Wishes {
+    pub(crate) sampling: Sampling,
+    pub(crate) off_cpu: bool,
+}
+
+impl From<Sampling> for Wishes {
+    fn from(sampling: Sampling) -> Self {
+        let off_cpu = false;
+        Self { sampling, off_cpu }
+    }
+}
+
 enum Contact {
-    Here(Target, Option<SwitchWatch>),
+    /// With the socket for its files.
+    Here(Target, Option<UnixStream>, Option<SwitchWatch>),
     /// Its own recording of itself.
     InLab(UnixStream),
 }
 
 pub(crate) struct Session {
     recorder: Recorder,
-    sampling: Sampling,
+    wishes: Wishes,
     newcomers: Option<Receiver<Greeted<Contact>>>,
     /// With the totals when sampling began.
     switches: Vec<(Subject, SwitchWatch, Vec<Switches>)>,
@@ -39,10 +55,11 @@ pub(crate) struct Session {
 impl Session {
     /// `on_note` hears of each caveat that goes into the recording.
     pub(crate) fn new(
-        sampling: Sampling,
+        wishes: Wishes,
         out: impl Write + Send + 'static,
         on_note: impl FnMut(&str) + Send + 'static,
     ) -> anyhow::Result<Self> {
+        let sampling = &wishes.sampling;
         let emulated = Flavour::current().is_some();
         let frequency = if emulated {
             FREQUENCY_IN_A_LAB
@@ -59,24 +76,28 @@ impl Session {
             symbols: sampling.symbols.clone(),
             emulated,
         };
+        let mut recorder = Recorder::new(options, out, on_note)?;
+        if sampling.frequency.or(sampling.period).is_none() {
+            recorder.keep_to_budget();
+        }
         Ok(Self {
-            recorder: Recorder::new(options, out, on_note)?,
+            recorder,
             newcomers: None,
             switches: Vec::new(),
             switches_read: Instant::now(),
-            sampling,
+            wishes,
         })
     }
 
-    /// Samples one VM, and its host if `sampling` says so.
+    /// Samples one VM, and its host if `wishes` say so.
     pub(crate) fn of_vm(
         name: &Name,
-        sampling: Sampling,
+        wishes: Wishes,
         out: impl Write + Send + 'static,
         on_note: fn(&str),
     ) -> anyhow::Result<Self> {
-        let host = sampling.host;
-        let mut session = Self::new(sampling, out, on_note)?;
+        let host = wishes.sampling.host;
+        let mut session = Self::new(wishes, out, on_note)?;
         session.attach(&vms::find(name)?)?;
         if host {
             session.recorder.attach_host()?;
@@ -85,15 +106,15 @@ impl Session {
     }
 
     pub(crate) fn attach(&mut self, vm: &Vm) -> anyhow::Result<()> {
-        let contact = greet(vm, &self.sampling)?;
+        let contact = greet(vm, &self.wishes)?;
         Ok(self.admit(contact)?)
     }
 
     /// Attaches every VM, now and as they start, and the host if the options say so.
     pub(crate) fn attach_all(&mut self) -> anyhow::Result<()> {
-        let mut for_labs = self.sampling.clone();
-        for_labs.host &= vms::labs_are_the_hosts();
-        let wants_this_host = self.sampling.host && !for_labs.host;
+        let mut for_labs = self.wishes.clone();
+        for_labs.sampling.host &= vms::labs_are_the_hosts();
+        let wants_this_host = self.wishes.sampling.host && !for_labs.sampling.host;
         let greeted = vms::greet_all(move |vm| greet(vm, &for_labs))?;
         for (vm, contact) in greeted.try_iter() {
             match contact {
@@ -151,8 +172,8 @@ impl Session {
 
     fn admit(&mut self, contact: Contact) -> Result<(), Error> {
         match contact {
-            Contact::Here(target, switches) => {
-                let vm = self.recorder.attach(target)?;
+            Contact::Here(target, files, switches) => {
+                let vm = self.recorder.attach_with_files(target, files)?;
                 if let Some(mut watch) = switches {
                     match (watch.read(), watch.lack()) {
                         (Some(origin), _) => self.switches.push((vm, watch, origin)),
@@ -172,8 +193,12 @@ impl Session {
     }
 }
 
-fn greet(vm: &Vm, for_labs: &Sampling) -> anyhow::Result<Contact> {
-    match vms::call(vm, &Request::Feed)? {
+fn greet(vm: &Vm, Wishes { sampling, off_cpu }: &Wishes) -> anyhow::Result<Contact> {
+    let answer = match off_cpu {
+        true => vms::call(vm, &ExtraRequest::FeedWithWaits)?,
+        false => vms::call(vm, &Request::Feed)?,
+    };
+    match answer {
         (Response::Feed { folders, kernel }, feed, vmm) => Ok(Contact::Here(
             Target {
                 name: vm.name().to_string(),
@@ -182,11 +207,16 @@ fn greet(vm: &Vm, for_labs: &Sampling) -> anyhow::Result<Contact> {
                 vmm,
                 feed,
             },
+            // A VM of the first release has no such thing.
+            vms::call(vm, &ExtraRequest::Files)
+                .ok()
+                .map(|(_, files, _)| files),
             SwitchWatch::open(vm),
         )),
-        (Response::Elsewhere, ..) => Ok(Contact::InLab(
-            vms::call(vm, &Request::Record(for_labs.clone()))?.1,
-        )),
+        (Response::Elsewhere, ..) => Ok(Contact::InLab(match off_cpu {
+            true => vms::call(vm, &ExtraRequest::RecordWithWaits(sampling.clone()))?.1,
+            false => vms::call(vm, &Request::Record(sampling.clone()))?.1,
+        })),
         _ => bail!("its answer makes no sense; use the tallyvm that started it"),
     }
 }

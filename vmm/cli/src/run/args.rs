@@ -14,9 +14,11 @@ use tallyvm_machine::control::Name;
 use vpmu_kvm::{Model, Options as VpmuOptions};
 
 use super::devices::{DiskOption, NetOption};
+use crate::record::SamplingArgs;
 use crate::units::{parse_size, parse_time};
 
 #[derive(clap::Args)]
+#[command(mut_group("SamplingArgs", |sampling| sampling.requires("record")))]
 pub(crate) struct Args {
     /// Give the guest performance counters (--help lists the options)
     #[arg(long, value_name = "OPTIONS", long_help = vpmu_help())]
@@ -88,6 +90,9 @@ pub(crate) struct Args {
     /// Profile the VM into this file, for `tallyvm report`
     #[arg(long, value_name = "FILE")]
     pub(super) record: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub(super) sampling: SamplingArgs,
 
     /// In a lab: append the recording to this file, which is being copied to the user's
     #[arg(long, hide = true, requires = "record")]
@@ -268,6 +273,9 @@ pub(super) mod tests {
             "--initrd x -- true",
             "--restore x --cpus 2",
             "--net tap0",
+            "-F 99",
+            "--off-cpu",
+            "--record x -F 99 -c 100000",
         ] {
             assert!(parse(line.split(' ')).is_err(), "{line}");
         }

@@ -22,7 +22,9 @@ use tallyvm_images::lab::{Config, Flavour, Lab};
 use tallyvm_images::layout::Share;
 use tallyvm_images::session::{self, Outcome, Plan, User, splice};
 
-use tallyvm_machine::control::{self, Answer, Claim, Client, Name, Request, Response};
+use tallyvm_machine::control::{
+    self, Answer, AnyRequest, Claim, Client, ExtraRequest, Name, Request, Response,
+};
 
 use super::guest::{Guest, Kind};
 use super::summary::{Ending, Summary};
@@ -318,8 +320,12 @@ impl Running for Proxy {
         }
     }
 
-    fn profile(&self, request: Request, _: Client) -> anyhow::Result<Answer> {
-        if matches!(request, Request::Vcpus | Request::Feed) {
+    fn profile(&self, request: AnyRequest, _: Client) -> anyhow::Result<Answer> {
+        use AnyRequest::{Basic, Extra};
+        if matches!(
+            request,
+            Basic(Request::Vcpus | Request::Feed) | Extra(ExtraRequest::FeedWithWaits)
+        ) {
             return Ok(Response::Elsewhere.into());
         }
         let inner = self.lab.connect(&self.socket)?;

@@ -2,19 +2,20 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, bail};
 use tallyvm_images::session::splice;
-use tallyvm_machine::Handle;
-use tallyvm_machine::control::{Answer, Client, Request, Response};
+use tallyvm_machine::control::{Answer, AnyRequest, Client, ExtraRequest, Request, Response};
+use tallyvm_machine::{Feed, Handle};
 use vpmu_lease::protocol::NoticeKind;
 
 use super::Args;
 use super::supervisor::Observed;
 use crate::profiler::{Profiler, Recording};
-use crate::record::Destination;
+use crate::record::{Destination, Wishes};
 use crate::{snapshot, switches, trace};
 
 /// A machine on this host, as a profiler sees it.
@@ -37,10 +38,19 @@ impl Profiled {
         }
     }
 
-    pub(super) fn answer(&self, request: Request, client: Client) -> anyhow::Result<Answer> {
+    pub(super) fn answer(&self, request: AnyRequest, client: Client) -> anyhow::Result<Answer> {
         const REMEMBERED: usize = 16;
         let by = format!("by user {}, process {}", client.uid, client.pid);
         let audit = |kind, what: &str| self.machine.audit(kind, format!("{what} {by}"));
+        let request = match request {
+            AnyRequest::Basic(request) => request,
+            AnyRequest::Extra(request) => {
+                if request == ExtraRequest::FeedWithWaits {
+                    audit(NoticeKind::Profiled, "sampled, with its threads' waits,");
+                }
+                return self.serve_extra(request);
+            }
+        };
         match request {
             Request::Feed => audit(NoticeKind::Profiled, "sampled"),
             Request::Trace { .. } if self.machine.may_trace().is_ok() => {
@@ -65,22 +75,14 @@ impl Profiled {
     }
 
     fn serve(&self, request: Request) -> anyhow::Result<Answer> {
-        let relay =
-            |ours| Answer::with_stream(Response::Done, move |client| splice(&client, &ours));
         Ok(match request {
             Request::Vcpus => {
                 let vcpus = self.machine.vcpu_stats()?;
                 Response::Vcpus { vcpus }.into()
             }
             Request::Switches => switches::serve(&self.machine)?,
-            Request::Feed => {
-                let feed = self.machine.feed()?;
-                let (folders, kernel) = (self.folders.clone(), self.kernel.clone());
-                Answer::with_stream(Response::Feed { folders, kernel }, move |client| {
-                    feed.serve(&client)
-                })
-            }
-            Request::Record(sampling) => relay(self.profiler.record(sampling)?),
+            Request::Feed => self.offer(self.machine.feed()?),
+            Request::Record(sampling) => relay(self.profiler.record(sampling.into())?),
             Request::Count { events, host } => relay(self.profiler.count(events, host)?),
             Request::Trace {
                 pid,
@@ -100,12 +102,39 @@ impl Profiled {
             Request::Status | Request::Stop => bail!("that is not a profiler's request"),
         })
     }
+
+    fn serve_extra(&self, request: ExtraRequest) -> anyhow::Result<Answer> {
+        Ok(match request {
+            ExtraRequest::FeedWithWaits => self.offer(self.machine.feed()?.with_waits()),
+            ExtraRequest::RecordWithWaits(sampling) => relay(self.profiler.record(Wishes {
+                sampling,
+                off_cpu: true,
+            })?),
+            ExtraRequest::Files => {
+                let files = self.machine.files();
+                Answer::with_stream(Response::Done, move |client| files.serve(&client))
+            }
+            _ => bail!("that is not a profiler's request"),
+        })
+    }
+
+    fn offer(&self, feed: Feed) -> Answer {
+        let (folders, kernel) = (self.folders.clone(), self.kernel.clone());
+        Answer::with_stream(Response::Feed { folders, kernel }, move |client| {
+            feed.serve(&client)
+        })
+    }
+}
+
+fn relay(ours: UnixStream) -> Answer {
+    Answer::with_stream(Response::Done, move |client| splice(&client, &ours))
 }
 
 /// The recording that `--record` asks for.
 pub(super) struct OwnRecording {
     pub(super) destination: Destination,
     pub(super) file: File,
+    wishes: Wishes,
 }
 
 impl OwnRecording {
@@ -118,11 +147,17 @@ impl OwnRecording {
             ),
             (None, _) => return Ok(None),
         };
-        Ok(Some(Self { destination, file }))
+        let wishes = args.sampling.wishes();
+        Ok(Some(Self {
+            destination,
+            file,
+            wishes,
+        }))
     }
 
     pub(super) fn start(mut self, profiler: &Profiler) -> anyhow::Result<Recording> {
-        let recording = profiler.record_to_file(&self.file, self.destination.path().into());
+        let recording =
+            profiler.record_to_file(&self.file, self.destination.path().into(), self.wishes);
         let recording = recording.context("cannot record")?;
         self.destination.keep();
         Ok(recording)

@@ -9,7 +9,9 @@ use std::{process, thread};
 use anyhow::Context;
 use signal_hook::iterator::Signals;
 use tallyvm_images::session::Outcome;
-use tallyvm_machine::control::{Answer, Client, Name, Request, Response, Service, Status};
+use tallyvm_machine::control::{
+    Answer, AnyRequest, Client, ExtraRequest, Name, Request, Response, Service, Status,
+};
 use tallyvm_machine::{LeaseStatus, VpmuStatus};
 
 use super::Args;
@@ -33,7 +35,7 @@ pub(super) trait Running: Send + Sync {
     fn stop(&self);
 
     /// Answers a profiler's request.
-    fn profile(&self, request: Request, client: Client) -> anyhow::Result<Answer>;
+    fn profile(&self, request: AnyRequest, client: Client) -> anyhow::Result<Answer>;
 
     /// tallyvm has caught a signal. A session catches its own, to pass them to the command.
     fn signal(&self, _number: i32) {}
@@ -121,6 +123,15 @@ impl Supervisor {
         observed
     }
 
+    fn pass_on(&self, request: AnyRequest, client: Client) -> Answer {
+        let vm = lock(&self.vm).clone().context("it has not started yet");
+        vm.and_then(|vm| vm.profile(request, client))
+            .unwrap_or_else(|error| {
+                let reason = crate::remedy::describe(&error);
+                Response::Refused { reason }.into()
+            })
+    }
+
     /// Until there is a VM the main thread may be deep in a download, and there is nothing to
     /// undo, so the way to end the run is to exit.
     fn vm_or_exit(&self, outcome: &Outcome) -> Arc<dyn Running> {
@@ -162,18 +173,12 @@ impl Service for Supervisor {
                 self.vm_or_exit(&Outcome::Cancelled).stop();
                 Response::Done.into()
             }
-            request => {
-                let vm = lock(&self.vm).clone().context("it has not started yet");
-                let refusal = |error| {
-                    Response::Refused {
-                        reason: crate::remedy::describe(&error),
-                    }
-                    .into()
-                };
-                vm.and_then(|vm| vm.profile(request, client))
-                    .unwrap_or_else(refusal)
-            }
+            request => self.pass_on(AnyRequest::Basic(request), client),
         }
+    }
+
+    fn handle_extra(&self, request: ExtraRequest, client: Client) -> Answer {
+        self.pass_on(AnyRequest::Extra(request), client)
     }
 }
 

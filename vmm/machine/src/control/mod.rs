@@ -15,7 +15,9 @@ use std::io;
 use std::path::PathBuf;
 
 pub use name::Name;
-pub use protocol::{Request, Response, Sampling, Status, exchange, receive, send};
+pub use protocol::{
+    AnyRequest, ExtraRequest, Request, Response, Sampling, Status, exchange, receive, send,
+};
 pub use registry::{Claim, RUNTIME_DIR_VARIABLE, Vm, default_socket_path, running, runtime_folder};
 pub use server::{Answer, Client, Server, Service};
 

@@ -66,6 +66,30 @@ pub enum Request {
     },
 }
 
+/// Further requests, since [`Request`] is closed to additions. On the socket they are all alike.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum ExtraRequest {
+    /// As [`Request::Feed`], and the feed also has the waits of the guest's threads.
+    FeedWithWaits,
+    /// As [`Request::Record`], likewise.
+    RecordWithWaits(Sampling),
+    /// For a client that has a feed. Answered by [`Response::Done`], and then each
+    /// [query](vpmu_guest::files) for a file of the guest's is.
+    Files,
+}
+
+/// A request of either kind.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum AnyRequest {
+    /// One of the first.
+    Basic(Request),
+    /// One of the further ones.
+    Extra(ExtraRequest),
+}
+
 /// The options of `tallyvm record`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sampling {
@@ -133,7 +157,7 @@ pub struct Status {
 /// Sends a request over a fresh connection and waits for the response, for `timeout` in all.
 pub fn exchange(
     stream: &UnixStream,
-    request: &Request,
+    request: &impl Serialize,
     timeout: Duration,
 ) -> Result<Response, Error> {
     let mut stream = Timed::new(stream, timeout);

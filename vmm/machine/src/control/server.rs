@@ -11,7 +11,7 @@ use nix::sys::socket::{Shutdown, getsockopt, shutdown, sockopt::PeerCredentials}
 use nix::unistd::geteuid;
 
 use super::protocol::{Timed, receive, send};
-use super::{Claim, Error, Request, Response};
+use super::{AnyRequest, Claim, Error, ExtraRequest, Request, Response};
 
 /// Each client has a thread, so that a slow one delays nobody. Further ones are hung up on.
 const MAX_CLIENTS: usize = 32;
@@ -20,10 +20,17 @@ const MOST_STREAMS: usize = 8;
 /// How long a client may take over sending its request, and again over reading the response.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
+const UNKNOWN: &str = "the VM does not know this request; use the tallyvm that started it";
+
 /// Whatever stands behind a control socket.
 pub trait Service: Send + Sync {
     /// Answers a request from the VM's owner or from root. Calls may overlap.
     fn handle(&self, request: Request, client: Client) -> Answer;
+
+    /// The same for the further requests.
+    fn handle_extra(&self, _request: ExtraRequest, _client: Client) -> Answer {
+        refuse(UNKNOWN.into())
+    }
 }
 
 /// The peer's credentials (SO_PEERCRED).
@@ -105,7 +112,7 @@ impl Drop for Server {
 
 fn accept_clients(listener: &UnixListener, service: &Arc<dyn Service>) {
     let mut clients: Vec<JoinHandle<()>> = Vec::new();
-    let streams = Arc::new(AtomicUsize::new(0));
+    let streams = Arc::<Streams>::default();
     for stream in listener.incoming() {
         let stream = match stream {
             Ok(stream) => stream,
@@ -134,14 +141,29 @@ fn owner_or_root(stream: &UnixStream) -> Option<Client> {
     (uid == 0 || uid == geteuid().as_raw()).then_some(Client { uid, pid })
 }
 
-fn answer(stream: UnixStream, client: Client, service: &dyn Service, streams: &AtomicUsize) {
-    let refuse = |reason: String| Answer::from(Response::Refused { reason });
-    let mut answer = match receive(&mut Timed::new(&stream, TIMEOUT)) {
-        Ok(request) => service.handle(request, client),
+/// How many clients stay.
+#[derive(Default)]
+struct Streams {
+    profilers: AtomicUsize,
+    /// Each goes with a profiler.
+    files: AtomicUsize,
+}
+
+fn refuse(reason: String) -> Answer {
+    Response::Refused { reason }.into()
+}
+
+fn answer(stream: UnixStream, client: Client, service: &dyn Service, streams: &Streams) {
+    let request = receive(&mut Timed::new(&stream, TIMEOUT));
+    let streams = match request {
+        Ok(AnyRequest::Extra(ExtraRequest::Files)) => &streams.files,
+        _ => &streams.profilers,
+    };
+    let mut answer = match request {
+        Ok(AnyRequest::Basic(request)) => service.handle(request, client),
+        Ok(AnyRequest::Extra(request)) => service.handle_extra(request, client),
         Err(Error::Io(_) | Error::Timeout) => return,
-        Err(_) => {
-            refuse("the VM does not know this request; use the tallyvm that started it".into())
-        }
+        Err(_) => refuse(UNKNOWN.into()),
     };
     let one_more = |count| (count < MOST_STREAMS).then_some(count + 1);
     if answer.stream.is_some()

@@ -64,6 +64,11 @@ impl Count {
         }
     }
 
+    /// Nanoseconds for which its thread has been on a CPU.
+    pub(crate) fn time(&self) -> u64 {
+        self.wanted
+    }
+
     /// Events a nanosecond, while it was counted.
     pub(crate) fn rate(&self) -> f64 {
         self.events as f64 / self.counted.max(1) as f64

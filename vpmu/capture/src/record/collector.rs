@@ -1,29 +1,34 @@
 //! Keeps a sampler on every thread that works for a VM, and passes what they catch to the resolver.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::mpsc::{self, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
-use vpmu_guest::feed::Decoder;
 use vpmu_profile::recording::{Source, Switches};
-use vpmu_profile::symbols::Store;
+use vpmu_profile::symbols::{LinesOf, Store};
 
+use super::budget::Budget;
 use super::frames::Framer;
-use super::plan::Plan;
-use super::resolver::{Files, Key, Resolver, Work};
-use super::sampler::{RingRecord, Sampler};
+use super::guest::Origin;
+use super::local::Local;
+use super::plan::{Plan, Rate};
+use super::resolver::{Key, Resolver, Work};
+use super::sampler::Sampler;
 use super::stream::{self, Stream};
 use super::{Options, Out, Subject, Target, Totals};
 use crate::Error;
 use crate::exits::Tracepoint;
 use crate::threads::{self, OWN_THREADS};
 
-const ROUND: Duration = Duration::from_millis(20);
+const SHORTEST_ROUND: Duration = Duration::from_millis(20);
+const LONGEST_ROUND: Duration = Duration::from_millis(250);
 const BETWEEN_THREAD_SCANS: Duration = Duration::from_secs(1);
 /// Rounds that may wait for the resolver. Past that the rings fill, and count what they lose.
 const BACKLOG: usize = 512;
@@ -42,16 +47,10 @@ struct Vm {
     local: Option<Local>,
 }
 
-struct Local {
-    vmm: Pid,
-    plan: Plan,
-    decoder: Decoder,
-    samplers: HashMap<Pid, Sampler>,
-}
-
 /// Writes one recording. Dropping it detaches from everything.
 pub struct Recorder {
     options: Options,
+    has_budget: bool,
     plan: Option<Plan>,
     tracepoint: Option<Arc<Tracepoint>>,
     vms: Vec<Vm>,
@@ -70,7 +69,8 @@ impl Recorder {
         out: impl Write + Send + 'static,
         on_note: impl FnMut(&str) + Send + 'static,
     ) -> Result<Self, Error> {
-        let store = Store::new(options.symbols.as_deref())?;
+        let mut store = Store::new(options.symbols.as_deref())?;
+        store.set_lines(LinesOf::OwnFiles);
         let (work, inbox) = mpsc::sync_channel(BACKLOG);
         let resolve = move || {
             Resolver::new(
@@ -85,6 +85,7 @@ impl Recorder {
                 .name(OWN_THREADS.into())
                 .spawn(resolve)?,
             tracepoint: Tracepoint::find(),
+            has_budget: false,
             plan: None,
             vms: Vec::new(),
             host: None,
@@ -95,40 +96,51 @@ impl Recorder {
         })
     }
 
+    /// Lets each VM's period adapt, so that its samples add less than 5% to its instructions.
+    /// [`Rate::Frequency`] is then the most that it samples at. Call it before attaching anything.
+    pub fn keep_to_budget(&mut self) {
+        self.has_budget = true;
+    }
+
     /// Starts to sample a VM of this host.
     pub fn attach(&mut self, target: Target) -> Result<Subject, Error> {
+        self.attach_with_files(target, None)
+    }
+
+    /// The same, with a socket on which the VMM answers [queries](vpmu_guest::files) for the files
+    /// that only the guest has.
+    pub fn attach_with_files(
+        &mut self,
+        target: Target,
+        files: Option<UnixStream>,
+    ) -> Result<Subject, Error> {
         let threads = threads::of_vm(target.vmm);
         let vcpus = threads.iter().filter(|thread| thread.vcpu.is_some());
         let vcpus: Vec<_> = vcpus.map(|thread| thread.tid).collect();
         let plan = self.plan(&vcpus)?;
-        let mut samplers = HashMap::new();
-        for thread in threads {
-            match Sampler::on_thread(plan, thread, self.tracepoint.as_ref()) {
-                Err(Error::Gone) => {}
-                sampler => drop(samplers.insert(thread.tid, sampler?)),
-            }
-        }
+        let local = Local::open(
+            target.vmm,
+            threads,
+            plan,
+            self.budget(plan),
+            self.tracepoint.as_ref(),
+        )?;
         let stream = Stream::new(target.feed)?;
 
-        let key = self.open(
-            plan,
-            Some(target.name),
-            Some((target.folders, target.kernel)),
-        );
-        if (vcpus.iter().filter_map(|vcpu| samplers.get(vcpu)))
+        let origin = Origin {
+            folders: target.folders,
+            kernel: target.kernel,
+            vmm: target.vmm,
+            files,
+        };
+        let floor = local.budget.as_ref().map(Budget::floor);
+        let key = self.open(local.plan, Some((target.name, origin)), floor);
+        if (vcpus.iter().filter_map(|vcpu| local.samplers.get(vcpu)))
             .any(|sampler| !sampler.knows_exits())
         {
             self.note(NO_EXITS.into());
         }
-        samplers
-            .values()
-            .try_for_each(|sampler| sampler.set_enabled(true))?;
-        let local = Local {
-            vmm: target.vmm,
-            decoder: Decoder::default(),
-            plan,
-            samplers,
-        };
+        (local.samplers.values()).try_for_each(|sampler| sampler.set_enabled(true))?;
         self.add(key, stream, Some(local));
         Ok(Subject(key))
     }
@@ -140,11 +152,16 @@ impl Recorder {
 
     /// Starts to sample all that the host does beside the VMs that are attached.
     pub fn attach_host(&mut self) -> Result<(), Error> {
-        let plan = self.plan(&[])?;
+        let mut plan = self.plan(&[])?;
+        // The host's period does not change, but its samples must weigh as the VMs' do.
+        let budget = self.budget(plan);
+        plan.period = budget
+            .as_ref()
+            .map_or(plan.period, |it| it.period_near(plan.period));
         let samplers = threads::cpus().map(|cpu| Sampler::on_cpu(plan, cpu));
         let samplers = samplers.filter(|sampler| !matches!(sampler, Err(Error::Gone)));
         let samplers = samplers.collect::<Result<Vec<_>, _>>()?;
-        let key = self.open(plan, None, None);
+        let key = self.open(plan, None, budget.as_ref().map(Budget::floor));
         samplers
             .iter()
             .try_for_each(|sampler| sampler.set_enabled(true))?;
@@ -174,30 +191,47 @@ impl Recorder {
         self.resolver.is_finished()
     }
 
-    /// Records for a few hundredths of a second. Call it again at once.
+    /// Records for up to a quarter of a second. Call it again at once.
     pub fn round(&mut self) {
-        let end = Instant::now() + ROUND;
-        while let Some(left) = end.checked_duration_since(Instant::now()) {
-            let streams = self.vms.iter().map(|vm| &vm.stream);
-            stream::wait(
-                streams.filter(|stream| !stream.has_ended()),
-                left + Duration::from_millis(1),
-            );
-            self.vms
-                .iter_mut()
-                .for_each(|vm| vm.stream.read(&mut vm.unread));
+        let start = Instant::now();
+        while let Some(left) = SHORTEST_ROUND.checked_sub(start.elapsed()) {
+            stream::wait(self.streams(), left + Duration::from_millis(1));
+            self.read_streams();
+        }
+        // Rounds in which nothing happens would be most of the cost of recording a quiet VM.
+        if self
+            .vms
+            .iter()
+            .all(|vm| vm.unread.is_empty() && !vm.stream.has_ended())
+        {
+            let rings = self.samplers().flat_map(Sampler::rings);
+            stream::wait(self.streams().chain(rings), LONGEST_ROUND - SHORTEST_ROUND);
+            self.read_streams();
         }
         self.collect();
+    }
+
+    fn streams(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let streams = self.vms.iter().map(|vm| &vm.stream);
+        streams
+            .filter(|stream| !stream.has_ended())
+            .map(AsFd::as_fd)
+    }
+
+    fn read_streams(&mut self) {
+        (self.vms.iter_mut()).for_each(|vm| vm.stream.read(&mut vm.unread));
+    }
+
+    fn samplers(&self) -> impl Iterator<Item = &Sampler> {
+        let locals = self.vms.iter().filter_map(|vm| vm.local.as_ref());
+        let samplers = locals.flat_map(|local| local.samplers.values());
+        samplers.chain(self.host.iter().flat_map(|(_, samplers)| samplers))
     }
 
     /// Detaches from everything, and ends the recording.
     pub fn finish(mut self) -> Result<Totals, Error> {
         self.next_scan = None;
-        let locals = self.vms.iter().filter_map(|vm| vm.local.as_ref());
-        let samplers = locals.flat_map(|local| local.samplers.values());
-        for sampler in samplers.chain(self.host.iter().flat_map(|(_, samplers)| samplers)) {
-            sampler.set_enabled(false)?;
-        }
+        (self.samplers()).try_for_each(|sampler| sampler.set_enabled(false))?;
         self.collect();
         if let Some((key, samplers)) = self.host.take() {
             self.close(key, samplers);
@@ -225,7 +259,22 @@ impl Recorder {
         }
     }
 
-    fn open(&mut self, plan: Plan, vm: Option<String>, files: Option<Files>) -> Key {
+    fn budget(&self, plan: Plan) -> Option<Budget> {
+        match self.options.rate {
+            Rate::Frequency(frequency) if self.has_budget => {
+                Some(Budget::new(plan, frequency.max(1)))
+            }
+            _ => None,
+        }
+    }
+
+    fn open(
+        &mut self,
+        plan: Plan,
+        vm: Option<(String, Origin)>,
+        floor: Option<Arc<AtomicU64>>,
+    ) -> Key {
+        let (vm, origin) = vm.unzip();
         let key = self.keys.next().unwrap_or_default();
         let source = Source {
             vm,
@@ -234,7 +283,7 @@ impl Recorder {
             emulated: self.options.emulated,
         };
         let (done, wait) = mpsc::channel();
-        self.send(Work::Open(key, source, files));
+        self.send(Work::Open(key, source, origin, floor));
         // The first reads the host's symbols, which should not be part of the profile.
         if self.host.is_none() && self.vms.is_empty() {
             self.send(Work::Sync(done));
@@ -272,7 +321,7 @@ impl Recorder {
                 let _ = self.work.send(Work::Foreign(vm.key, bytes));
                 continue;
             };
-            match local.decoder.decode(&vm.unread) {
+            match local.decoder.decode_entries(&vm.unread) {
                 Ok(decoded) => items.extend(decoded.into_iter().map(|item| (vm.key, item))),
                 Err(_) => vm.stream.abandon(),
             }
@@ -291,10 +340,12 @@ impl Recorder {
             let mut caught = Vec::new();
             samplers
                 .iter_mut()
-                .for_each(|sampler| sampler.drain(|tid| covered.contains(&tid), &mut caught));
+                .for_each(|sampler| sampler.drain(|tid| covered.contains(&tid), None, &mut caught));
             catches.extend(caught.into_iter().map(|catch| (*key, catch)));
         }
-        self.send(Work::Round(catches, items));
+        if !catches.is_empty() || !items.is_empty() {
+            self.send(Work::Round(catches, items));
+        }
 
         let ended: Vec<_> = self
             .vms
@@ -318,28 +369,5 @@ impl Recorder {
         let catches = catches.into_iter().map(|catch| (key, catch)).collect();
         self.send(Work::Round(catches, Vec::new()));
         self.send(Work::Close(key));
-    }
-}
-
-impl Local {
-    /// With `scan`, it also follows the threads that have started or ended.
-    fn drain(&mut self, scan: bool) -> Vec<RingRecord> {
-        let mut catches = Vec::new();
-        let threads = scan.then(|| threads::of_vm(self.vmm));
-        (self.samplers.values_mut()).for_each(|sampler| sampler.drain(|_| false, &mut catches));
-        let Some(threads) = threads else {
-            return catches;
-        };
-        let has_ended = |tid: &Pid, _: &mut _| threads.iter().all(|thread| thread.tid != *tid);
-        (self.samplers.extract_if(has_ended)).for_each(|(_, sampler)| sampler.close(&mut catches));
-        for thread in threads {
-            if !self.samplers.contains_key(&thread.tid)
-                && let Ok(sampler) = Sampler::on_thread(self.plan, thread, None)
-                && sampler.set_enabled(true).is_ok()
-            {
-                self.samplers.insert(thread.tid, sampler);
-            }
-        }
-        catches
     }
 }

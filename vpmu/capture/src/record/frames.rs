@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use vpmu_guest::{Mapping, Stack};
+use vpmu_guest::Mapping;
 use vpmu_profile::Layer;
 use vpmu_profile::recording::{FrameId, Object, ObjectId};
-use vpmu_profile::symbols::{Binary, Store};
+use vpmu_profile::symbols::{Binary, Contents, Store};
 
-use super::unwind::{Cache, Cursor, Rules};
+use super::cfi::Rules;
+use super::unwind::{Cursor, Tables};
 use super::{Out, UNKNOWN};
 
 const DEEPEST: usize = 255;
@@ -20,6 +21,7 @@ const TRUNCATED: &str = "[truncated]";
 
 /// A file that some process has mapped.
 struct Loaded {
+    description: Object,
     object: ObjectId,
     binary: Option<Arc<Binary>>,
     rules: Option<Rules>,
@@ -53,14 +55,30 @@ pub(super) struct Owner<'a> {
     pub(super) layer: Layer,
     /// `None` if its mappings are unknown.
     pub(super) space: Option<&'a Space>,
-    /// Where the host may have the file that it calls by this path.
-    pub(super) places: &'a dyn Fn(&str) -> Vec<PathBuf>,
+    pub(super) code: &'a dyn Code,
+}
+
+/// Where to learn about one process's code.
+pub(super) trait Code {
+    /// Where the host may have the file that the process calls by this path.
+    fn places(&self, path: &str) -> Vec<PathBuf>;
+
+    /// What else there is of the file at `path`, which is a mapping's or its debug file's.
+    fn open(&self, _mapping: &Mapping, _path: &str) -> Vec<Box<dyn Contents>> {
+        Vec::new()
+    }
+
+    /// The name of code that was made at run time.
+    fn generated(&self, _address: u64) -> Option<String> {
+        None
+    }
 }
 
 pub(super) struct Framer {
     pub(super) store: Store,
     loaded: HashMap<ObjectId, Rc<Loaded>>,
-    cache: Cache,
+    /// For the user, who has yet to get them.
+    pub(super) notes: Vec<String>,
 }
 
 impl Framer {
@@ -68,7 +86,7 @@ impl Framer {
         Self {
             store,
             loaded: HashMap::new(),
-            cache: Cache::new(),
+            notes: Vec::new(),
         }
     }
 
@@ -77,13 +95,13 @@ impl Framer {
         &mut self,
         out: &mut Out,
         owner: &Owner,
-        stack: &Stack,
+        mut cursor: Cursor,
         frames: &mut Vec<FrameId>,
     ) {
-        let mut cursor = Cursor::new(stack);
+        let find = |address| owner.space?.find(address);
         for depth in 0..=DEEPEST {
             let address = cursor.address();
-            let Some((mapping, file)) = owner.space.and_then(|space| space.find(address)) else {
+            let Some((mapping, file)) = find(address) else {
                 // Further out, an address that is not code means that the walk has gone astray.
                 frames.extend((depth == 0).then(|| marker(out, owner.layer, None)));
                 break;
@@ -93,17 +111,42 @@ impl Framer {
             }
             let file = file.get_or_init(|| self.load(out, owner, mapping));
             let offset = address.wrapping_sub(mapping.base);
-            frames.push(*file.frames.borrow_mut().entry(offset).or_insert_with(|| {
-                let name = file.binary.as_ref().and_then(|binary| binary.name(offset));
-                out.frame(file.object, offset, name.as_deref())
-            }));
-            if (cursor.step(file.rules.as_ref(), mapping.base, &mut self.cache)).is_none() {
+            frames.push(match mapping.id.is_empty() {
+                // The same address may have other code by the next sample.
+                true => out.frame(
+                    file.object,
+                    offset,
+                    owner.code.generated(address).as_deref(),
+                ),
+                false => self.frame(out, file, offset),
+            });
+            let tables = Tables {
+                binary: file.binary.as_deref(),
+                rules: file.rules.as_ref(),
+                base: mapping.base,
+            };
+            if cursor
+                .step(tables, |address| find(address).is_some())
+                .is_none()
+            {
                 break;
             }
         }
         if cursor.left_the_copy() {
             frames.push(marker(out, owner.layer, Some(TRUNCATED)));
         }
+    }
+
+    fn frame(&mut self, out: &mut Out, file: &Loaded, offset: u64) -> FrameId {
+        *file.frames.borrow_mut().entry(offset).or_insert_with(|| {
+            let Some(binary) = &file.binary else {
+                return out.frame(file.object, offset, None);
+            };
+            let frame = out.frame(file.object, offset, binary.name(offset).as_deref());
+            out.lines(frame, &binary.lines(offset));
+            self.notes.extend(binary.lack(&file.description));
+            frame
+        })
     }
 
     fn load(&mut self, out: &mut Out, owner: &Owner, mapping: &Mapping) -> Rc<Loaded> {
@@ -115,15 +158,19 @@ impl Framer {
         let object = out.object(&description);
         let load = || {
             let binary = match mapping.image.is_empty() {
-                true => self
-                    .store
-                    .find(&description, &(owner.places)(&mapping.path)),
+                true => {
+                    let places = owner.code.places(&mapping.path);
+                    (self.store).find_in_guest(&description, &places, &|path| {
+                        owner.code.open(mapping, path)
+                    })
+                }
                 false => Binary::from_bytes(&mapping.image).map(Arc::new),
             };
             Rc::new(Loaded {
                 object,
                 rules: binary.as_deref().and_then(Rules::of),
                 frames: RefCell::default(),
+                description,
                 binary,
             })
         };

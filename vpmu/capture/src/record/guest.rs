@@ -1,16 +1,24 @@
 //! Turns one guest's guest samples into named frames.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
+use std::os::unix::net::UnixStream;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use vpmu_guest::{GuestSample, KernelFrame, Mapping, Task};
+use nix::unistd::Pid;
+use vpmu_guest::files::File;
+use vpmu_guest::{Details, GuestSample, KernelFrame, Mapping, Task};
 use vpmu_profile::recording::{FrameId, Object, ObjectId};
-use vpmu_profile::symbols::Binary;
+use vpmu_profile::symbols::{Binary, Contents};
 use vpmu_profile::{Layer, State};
 
-use super::frames::{Framer, Owner, Space, marker};
+use super::frames::{Code, Framer, Owner, Space, marker};
+use super::guest_files::GuestFiles;
+use super::perf_map::PerfMaps;
+use super::unwind::Cursor;
 use super::{KERNEL, Out, UNKNOWN};
+use crate::threads;
 
 const MOST_SPACES: usize = 256;
 /// Ends a guest-kernel sample whose interrupt came so late that the kernel had already returned.
@@ -20,6 +28,7 @@ const LEFT_THE_KERNEL: &str = "[left the kernel]";
 #[derive(Default)]
 pub(super) struct Scene {
     pub(super) task: Option<Task>,
+    pub(super) thread: Option<String>,
     /// The guest's state, if the VMM was running its code for it.
     pub(super) followed: Option<State>,
     kernel: Vec<FrameId>,
@@ -41,8 +50,76 @@ impl Scene {
     }
 }
 
-pub(super) struct Guest {
+/// Where a guest's code can be found.
+pub(super) struct Origin {
+    pub(super) folders: Vec<PathBuf>,
+    /// The file that it was booted from.
+    pub(super) kernel: PathBuf,
+    pub(super) vmm: Pid,
+    pub(super) files: Option<UnixStream>,
+}
+
+/// The same, in use.
+struct Sources {
     folders: Vec<PathBuf>,
+    vmm: Pid,
+    files: Option<GuestFiles>,
+    perf_maps: RefCell<PerfMaps>,
+}
+
+/// The code of one of the guest's processes, at the time of a sample.
+struct ProcessCode<'a> {
+    sources: &'a Sources,
+    pid: u32,
+    time: u64,
+}
+
+impl Code for ProcessCode<'_> {
+    fn places(&self, path: &str) -> Vec<PathBuf> {
+        places(&self.sources.folders, path)
+    }
+
+    fn open(&self, mapping: &Mapping, path: &str) -> Vec<Box<dyn Contents>> {
+        let (mut found, is_mapped) = (Vec::<Box<dyn Contents>>::new(), path == mapping.path);
+        if is_mapped {
+            let deleted =
+                threads::deleted_files(self.sources.vmm, path.rsplit('/').next().unwrap_or(path));
+            let deleted = deleted.filter_map(|link| vpmu_base::elf::open(&link));
+            found.extend(deleted.map(|file| Box::new(file.into_inner()) as _));
+        }
+        if let Some(files) = &self.sources.files {
+            let (pid, address) = (self.pid, mapping.start);
+            let mapped = is_mapped.then(|| files.in_memory(File::Mapped { pid, address }));
+            found.extend(
+                mapped
+                    .flatten()
+                    .or_else(|| files.in_memory(File::Path(path.into()))),
+            );
+            // A file system may be mounted anywhere too.
+            let tails = places(&["/".into()], path).into_iter();
+            found.extend(files.on_disks(&Vec::from_iter(
+                tails.map(|tail| tail.to_string_lossy().into()),
+            )));
+        }
+        found
+    }
+
+    fn generated(&self, address: u64) -> Option<String> {
+        let files = self.sources.files.as_ref()?;
+        let read = |offset, length| files.read(&File::PerfMap(self.pid), offset, length);
+        (self.sources.perf_maps.borrow_mut()).name((self.pid, address, self.time), read)
+    }
+}
+
+/// A guest without processes is the file that it was booted from.
+impl Code for PathBuf {
+    fn places(&self, _: &str) -> Vec<PathBuf> {
+        vec![self.clone()]
+    }
+}
+
+pub(super) struct Guest {
+    sources: Sources,
     kernel_file: PathBuf,
     /// Known once the VMM has found Linux.
     kernel: Option<ObjectId>,
@@ -52,10 +129,15 @@ pub(super) struct Guest {
 }
 
 impl Guest {
-    pub(super) fn new(folders: Vec<PathBuf>, kernel_file: PathBuf) -> Self {
+    pub(super) fn new(origin: Origin) -> Self {
         Self {
-            folders,
-            kernel_file,
+            sources: Sources {
+                folders: origin.folders,
+                vmm: origin.vmm,
+                files: origin.files.and_then(GuestFiles::new),
+                perf_maps: RefCell::default(),
+            },
+            kernel_file: origin.kernel,
             kernel: None,
             bare: None,
             spaces: HashMap::new(),
@@ -77,7 +159,9 @@ impl Guest {
         &mut self,
         out: &mut Out,
         framer: &mut Framer,
+        time: u64,
         snapshot: GuestSample,
+        details: Details,
     ) -> Scene {
         let state = if snapshot.in_kernel {
             State::GuestKernel
@@ -108,23 +192,31 @@ impl Guest {
                 true => (Layer::GuestKernel, &mut scene.kernel),
                 false => (Layer::GuestUser, &mut scene.user),
             };
-            let places = &|path: &str| match is_all_there_is {
-                true => vec![self.kernel_file.clone()],
-                false => places(&self.folders, path),
+            let process = ProcessCode {
+                sources: &self.sources,
+                pid: snapshot.task.as_ref().map_or(0, |task| task.pid),
+                time,
             };
-            framer.add_frames(
-                out,
-                &Owner {
-                    layer,
-                    space,
-                    places,
-                },
-                stack,
-                frames,
-            );
+            let code: &dyn Code = if is_all_there_is {
+                &self.kernel_file
+            } else {
+                &process
+            };
+            let cursor = Cursor::new(stack, details.registers.as_ref());
+            framer.add_frames(out, &Owner { layer, space, code }, cursor, frames);
         }
-        scene.task = snapshot.task;
+        (scene.task, scene.thread) = (snapshot.task, details.thread);
         scene
+    }
+
+    /// What the user should know of its samples.
+    pub(super) fn take_lack(&self) -> Option<String> {
+        self.sources
+            .perf_maps
+            .borrow_mut()
+            .lack
+            .take()
+            .map(String::from)
     }
 
     /// What a guest without processes is called.

@@ -2,22 +2,30 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `collector`, `sampler`, `stream` | open the events, and empty their rings and the VMs' feeds |
-//! | `resolver` | joins the two, on a thread of its own, and writes the recording |
-//! | `cost` | notices when sampling distorts the profile |
+//! | `collector`, `local`, `sampler`, `exits`, `stream` | open the events, and empty their rings and the VMs' feeds |
+//! | `plan`, `budget` | choose the sample period, and keep sampling's own cost down |
+//! | `resolver`, `subject`, `scribe` | join overflows and guest samples, on a thread of their own, and write the recording |
 //! | `guest`, `processes`, `host_kernel` | know whose code is where |
-//! | `frames`, `unwind` | walk and name user stacks, the guest's and the host's alike |
+//! | `guest_files`, `perf_map` | read what only the guest has |
+//! | `frames`, `unwind`, `cfi` | walk and name user stacks, the guest's and the host's alike |
 
+mod budget;
+mod cfi;
 mod collector;
-mod cost;
+mod exits;
 mod frames;
 mod guest;
+mod guest_files;
 mod host_kernel;
+mod local;
+mod perf_map;
 mod plan;
 mod processes;
 mod resolver;
 mod sampler;
+mod scribe;
 mod stream;
+mod subject;
 mod unwind;
 
 use std::io::Write;

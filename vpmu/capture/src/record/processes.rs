@@ -11,7 +11,7 @@ use vpmu_guest::Mapping;
 use vpmu_perf::abi;
 use vpmu_profile::symbols::Head;
 
-use super::frames::Space;
+use super::frames::{Code, Space};
 use crate::probe::Fields;
 
 #[derive(Clone)]
@@ -32,6 +32,12 @@ pub(super) enum Change {
         name: String,
         by_exec: bool,
     },
+    /// One of its further threads has a new name, or has ended.
+    Thread {
+        pid: u32,
+        tid: u32,
+        name: Option<String>,
+    },
     Mapped {
         pid: u32,
         area: Area,
@@ -50,18 +56,30 @@ impl Change {
         attr.set_sample_id_all(1);
     }
 
-    /// The change and its time. Those of a process's further threads are none.
+    /// The change and its time.
     pub(super) fn parse(header: abi::perf_event_header, body: &[u8]) -> Option<(u64, Self)> {
         let time = u64::from_ne_bytes(*body.last_chunk()?);
         let mut fields = Fields(body);
         let (pid, other) = (fields.u32()?, fields.u32()?);
         let change = match header.type_ {
             abi::PERF_RECORD_FORK if fields.u32()? == pid => Self::Forked { pid, parent: other },
-            abi::PERF_RECORD_EXIT if fields.u32()? == pid => Self::Exited { pid },
+            abi::PERF_RECORD_EXIT => match fields.u32()? {
+                tid if tid == pid => Self::Exited { pid },
+                tid => Self::Thread {
+                    pid,
+                    tid,
+                    name: None,
+                },
+            },
             abi::PERF_RECORD_COMM if other == pid => Self::Named {
                 pid,
                 name: fields.string()?,
                 by_exec: u32::from(header.misc) & abi::PERF_RECORD_MISC_COMM_EXEC != 0,
+            },
+            abi::PERF_RECORD_COMM => Self::Thread {
+                pid,
+                tid: other,
+                name: fields.string(),
             },
             abi::PERF_RECORD_MMAP => {
                 let (start, length) = (fields.u64()?, fields.u64()?);
@@ -80,7 +98,9 @@ impl Change {
 
 #[derive(Clone, Default)]
 pub(super) struct Process {
-    pub(super) name: String,
+    name: String,
+    /// The names of its further threads.
+    threads: HashMap<u32, Option<String>>,
     /// Later ones hide earlier ones.
     areas: Vec<Area>,
     /// Made when a sample first needs it.
@@ -97,11 +117,22 @@ impl Processes {
         self.0.entry(pid).or_insert_with(|| Process::read(pid))
     }
 
+    /// Of a process, and of one of its threads.
+    pub(super) fn names(&mut self, pid: u32, tid: u32) -> (&str, Option<&str>) {
+        let Process { name, threads, .. } = self.get(pid);
+        let read = || read_name(&format!("/proc/{pid}/task/{tid}"));
+        match tid == pid {
+            true => (name, Some(name)),
+            false => (name, threads.entry(tid).or_insert_with(read).as_deref()),
+        }
+    }
+
     pub(super) fn apply(&mut self, time: u64, change: Change) {
         match change {
             Change::Forked { pid, parent } => {
                 let child = Process {
                     exited_at: None,
+                    threads: HashMap::new(),
                     ..self.get(parent).clone()
                 };
                 self.0.insert(pid, child);
@@ -115,6 +146,11 @@ impl Processes {
                     },
                 )),
                 false => self.get(pid).name = name,
+            },
+            Change::Thread { pid, tid, name } => match (self.0.get_mut(&pid), name) {
+                (Some(process), None) => drop(process.threads.remove(&tid)),
+                (Some(process), name) => drop(process.threads.insert(tid, name)),
+                (None, _) => {}
             },
             Change::Mapped { pid, area } => {
                 let process = self.get(pid);
@@ -139,19 +175,13 @@ impl Processes {
 
 impl Process {
     fn read(pid: u32) -> Self {
-        let text = |file| {
-            fs::read(format!("/proc/{pid}/{file}"))
-                .ok()
-                .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
-        };
-        let name = match (pid, text("comm")) {
-            (0, _) => "swapper".into(),
-            (_, Some(name)) => name.strip_suffix('\n').unwrap_or(&name).into(),
-            (_, None) => super::UNKNOWN.into(),
+        let name = match pid {
+            0 => "swapper".into(),
+            _ => read_name(&format!("/proc/{pid}")).unwrap_or(super::UNKNOWN.into()),
         };
         Self {
             name,
-            areas: text("maps")
+            areas: read_text(&format!("/proc/{pid}/maps"))
                 .unwrap_or_default()
                 .lines()
                 .filter_map(Area::parse)
@@ -170,8 +200,29 @@ impl Process {
     }
 }
 
+fn read_text(path: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(path).ok()?).into_owned())
+}
+
+fn read_name(task: &str) -> Option<String> {
+    Some(
+        read_text(&format!("{task}/comm"))?
+            .strip_suffix('\n')?
+            .into(),
+    )
+}
+
+/// The code of the host's process that has this ID.
+pub(super) struct HostCode(pub(super) u32);
+
+impl Code for HostCode {
+    fn places(&self, path: &str) -> Vec<PathBuf> {
+        places(self.0, path)
+    }
+}
+
 /// Where a file that a process has mapped may be. It may have a root of its own.
-pub(super) fn places(pid: u32, path: &str) -> Vec<PathBuf> {
+fn places(pid: u32, path: &str) -> Vec<PathBuf> {
     let own = match path.ends_with(" (deleted)") {
         true => format!("/proc/{pid}/exe"),
         false => format!("/proc/{pid}/root{path}"),

@@ -1,6 +1,6 @@
 //! The sampling events on one thread or CPU, and what comes out of them.
 
-use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use nix::unistd::Pid;
@@ -8,23 +8,24 @@ use vpmu_guest::Stack;
 use vpmu_perf::{Scope, abi};
 use vpmu_profile::State;
 
+use super::exits::Exits;
 use super::plan::Plan;
 use super::processes::Change;
 use crate::event::Part;
-use crate::exits::{ExitTrace, Tracepoint, UNKNOWN};
+use crate::exits::{ExitTrace, Tracepoint};
 use crate::probe::{Entry, Fields, Probe, Stamp, sample_every};
 use crate::threads::Thread;
 use crate::{Count, Error, SAMPLE_SIGNAL};
 
 /// How much of a host thread's stack a sample copies.
 const STACK_BYTES: u32 = 16 << 10;
-/// BP, SP and IP, by perf's numbers for them.
-const REGISTERS: u64 = 1 << 6 | 1 << 7 | 1 << 8;
+/// By perf's numbers for them: AX, BX, CX, DX, SI, DI, BP, SP, IP, and R8 to R15.
+const REGISTERS: u64 = 0xff_01ff;
 
 /// Pages for samples with stacks: on a vCPU or CPU, and on any other thread.
 const BUSY_RING: usize = 256;
 const QUIET_RING: usize = 64;
-const STACKLESS_RING: usize = 4;
+const STACKLESS_RING: usize = 8;
 
 /// A sample, before the guest's part has been added.
 pub(super) struct Overflow {
@@ -34,10 +35,14 @@ pub(super) struct Overflow {
     pub(super) vcpu: Option<u16>,
     pub(super) state: State,
     pub(super) exit: Option<Arc<str>>,
+    pub(super) period: u64,
     /// The host's stacks. The kernel's is innermost first.
     pub(super) kernel: Vec<u64>,
-    pub(super) user: Option<Stack>,
+    pub(super) user: Option<UserStack>,
 }
+
+/// With its registers, in DWARF's order.
+type UserStack = Box<(Stack, [u64; 16])>;
 
 impl Overflow {
     /// It came while the VMM was running the guest's code.
@@ -67,6 +72,7 @@ pub(super) struct Sampler {
     /// `None` on a CPU.
     thread: Option<Thread>,
     exits: Option<Exits>,
+    period: u64,
 }
 
 impl Sampler {
@@ -92,6 +98,7 @@ impl Sampler {
             events,
             thread: Some(thread),
             exits: exits.map(Exits::new),
+            period: plan.period,
         })
     }
 
@@ -101,6 +108,7 @@ impl Sampler {
             events: SamplingEvent::open(plan, part, Scope::Cpu(cpu), BUSY_RING)?,
             thread: None,
             exits: None,
+            period: plan.period,
         })
     }
 
@@ -113,10 +121,42 @@ impl Sampler {
         Ok(events.try_for_each(|event| event.set_enabled(enabled))?)
     }
 
+    /// Call it right after a drain.
+    pub(super) fn set_period(&mut self, period: u64) {
+        let mut events = self.events.iter().map(|sampler| &sampler.probe.event);
+        if events.all(|event| event.set_period(period).is_ok()) {
+            self.period = period;
+        }
+    }
+
+    /// A vCPU's events in all states, and its nanoseconds on a CPU.
+    pub(super) fn work(&self) -> Option<(u64, u64)> {
+        self.thread?.vcpu?;
+        let sums = |(events, _), count: Count| (events + count.value().unwrap_or(0), count.time());
+        Some(self.counts().fold((0, 0), sums))
+    }
+
+    /// One for each part.
+    fn counts(&self) -> impl Iterator<Item = Count> {
+        let parts = self.events.chunk_by(|one, other| one.part == other.part);
+        parts.map(|events| Count::read(events.iter().map(|sampler| &sampler.probe.event)))
+    }
+
+    /// Those that can fill quickly.
+    pub(super) fn rings(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let samplers = self
+            .events
+            .iter()
+            .filter(|sampler| sampler.part.has_stacks());
+        let exits = self.exits.iter().map(|exits| &exits.trace.probe);
+        (samplers.map(|sampler| &sampler.probe).chain(exits)).map(|probe| probe.event.as_fd())
+    }
+
     /// `is_covered` says which threads have taps of their own, and are to be left out on a CPU.
     pub(super) fn drain(
         &mut self,
         is_covered: impl Fn(Pid) -> bool,
+        exits_per_sample: Option<u64>,
         catches: &mut Vec<RingRecord>,
     ) {
         let first = catches.len();
@@ -127,7 +167,13 @@ impl Sampler {
                         let is_twice =
                             self.thread.is_none() && is_covered(Pid::from_raw(stamp.tid as i32));
                         (!is_twice).then(|| {
-                            RingRecord::Overflow(overflow(*part, self.thread, stamp, fields))
+                            RingRecord::Overflow(overflow(
+                                *part,
+                                self.thread,
+                                self.period,
+                                stamp,
+                                fields,
+                            ))
                         })
                     }
                     Entry::Lost(count) => {
@@ -141,7 +187,7 @@ impl Sampler {
             });
         }
         if let Some(exits) = &mut self.exits {
-            exits.explain(&mut catches[first..]);
+            exits.explain(&mut catches[first..], exits_per_sample);
         }
     }
 
@@ -152,17 +198,17 @@ impl Sampler {
             let [_, _, _, all_lost] = probe.event.read().unwrap_or_default();
             catches.extend((all_lost > *lost).then(|| RingRecord::Lost(all_lost - lost)));
         }
-        for of_a_part in self.events.chunk_by(|one, other| one.part == other.part) {
-            let events = of_a_part.iter().map(|sampler| &sampler.probe.event);
-            catches.push(RingRecord::Coverage(Count::read(events).coverage()));
-        }
+        catches.extend(
+            self.counts()
+                .map(|count| RingRecord::Coverage(count.coverage())),
+        );
     }
 }
 
 impl SamplingEvent {
     /// One for each kind of core.
     fn open(plan: Plan, part: Part, scope: Scope, pages: usize) -> Result<Vec<Self>, Error> {
-        let has_stacks = matches!(part, Part::OutsideGuests | Part::Everything);
+        let has_stacks = part.has_stacks();
         let open = |read_format: u32| {
             plan.event.open(part, scope, |attr| {
                 sample_every(attr, plan.period);
@@ -194,7 +240,13 @@ impl SamplingEvent {
     }
 }
 
-fn overflow(part: Part, thread: Option<Thread>, stamp: Stamp, fields: Fields) -> Overflow {
+fn overflow(
+    part: Part,
+    thread: Option<Thread>,
+    period: u64,
+    stamp: Stamp,
+    fields: Fields,
+) -> Overflow {
     let state = thread.map_or(State::Host, |_| part.state(stamp.misc));
     let is_outside = matches!(state, State::Hypervisor | State::Host);
     let (kernel, user) = is_outside
@@ -207,13 +259,14 @@ fn overflow(part: Part, thread: Option<Thread>, stamp: Stamp, fields: Fields) ->
         tid: stamp.tid,
         vcpu: thread.and_then(|thread| thread.vcpu),
         exit: None,
+        period,
         state,
         kernel,
         user,
     }
 }
 
-fn stacks(mut fields: Fields) -> Option<(Vec<u64>, Option<Stack>)> {
+fn stacks(mut fields: Fields) -> Option<(Vec<u64>, Option<UserStack>)> {
     let depth = fields.u64()?;
     let chain = (0..depth).map_while(|_| fields.u64());
     let kernel = chain.filter(|&ip| ip < abi::PERF_CONTEXT_MAX).collect();
@@ -221,56 +274,20 @@ fn stacks(mut fields: Fields) -> Option<(Vec<u64>, Option<Stack>)> {
         let kind = fields
             .u64()
             .filter(|&kind| kind != u64::from(abi::PERF_SAMPLE_REGS_ABI_NONE))?;
-        let (bp, sp, ip) = (fields.u64()?, fields.u64()?, fields.u64()?);
+        let [ax, bx, cx, dx, si, di, bp, sp, ip] = [(); 9].map(|()| fields.u64().unwrap_or(0));
+        let mut registers = [ax, dx, cx, bx, si, di, bp, sp, 0, 0, 0, 0, 0, 0, 0, 0];
+        registers[8..].fill_with(|| fields.u64().unwrap_or(0));
         let room = fields.u64()?;
         let bytes = fields.bytes(room as usize)?;
-        Some(Stack {
+        let stack = Stack {
             is_64_bit: kind == u64::from(abi::PERF_SAMPLE_REGS_ABI_64),
             bytes: bytes.get(..fields.u64().unwrap_or(0) as usize)?.to_vec(),
             start: sp,
             ip,
             sp,
             bp,
-        })
+        };
+        Some(Box::new((stack, registers)))
     };
     Some((kernel, user()))
-}
-
-/// A vCPU's recent exits.
-struct Exits {
-    trace: ExitTrace,
-    history: VecDeque<(u64, Arc<str>)>,
-    /// How many of those were there before the last drain.
-    old: usize,
-}
-
-impl Exits {
-    fn new(trace: ExitTrace) -> Self {
-        Self {
-            trace,
-            history: VecDeque::new(),
-            old: 0,
-        }
-    }
-
-    /// Gives each of the hypervisor's samples the exit that it followed.
-    fn explain(&mut self, catches: &mut [RingRecord]) {
-        // A sample may be older than the last drain's exits, but not than those before.
-        self.history.drain(..self.old.saturating_sub(1));
-        self.old = self.history.len();
-        (self.trace).drain(|time, reason, _| self.history.push_back((time, reason)));
-        for catch in catches {
-            if let RingRecord::Overflow(overflow) = catch
-                && overflow.state == State::Hypervisor
-            {
-                let later = self
-                    .history
-                    .partition_point(|(time, _)| *time <= overflow.time);
-                let exit = later
-                    .checked_sub(1)
-                    .map(|index| self.history[index].1.clone());
-                overflow.exit = Some(exit.unwrap_or_else(|| UNKNOWN.into()));
-            }
-        }
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 use std::net::Shutdown;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -45,13 +45,18 @@ impl Stream {
     }
 }
 
-/// Returns when one of the streams has something to say, or after `timeout`.
-pub(super) fn wait<'a>(streams: impl Iterator<Item = &'a Stream>, timeout: Duration) {
-    let readable = |stream: &'a Stream| PollFd::new(stream.socket.as_fd(), PollFlags::POLLIN);
-    let mut sockets: Vec<_> = streams.map(readable).collect();
+impl AsFd for Stream {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+/// Returns when one of the streams or rings has something to say, or after `timeout`.
+pub(super) fn wait<'a>(sources: impl Iterator<Item = BorrowedFd<'a>>, timeout: Duration) {
+    let mut sources = Vec::from_iter(sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
     // A signal only ends the wait early.
     let _ = poll(
-        &mut sockets,
+        &mut sources,
         PollTimeout::try_from(timeout).unwrap_or(PollTimeout::ZERO),
     );
 }

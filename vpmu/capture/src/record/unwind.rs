@@ -1,19 +1,18 @@
-//! Steps through a copy of a user stack, by `.eh_frame` or by frame pointers.
+//! Steps through a copy of a user stack: by `.eh_frame`, by Go's table, or by frame pointers.
 
-use std::sync::Arc;
-
-use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
-use framehop::{ExplicitModuleSectionInfo, FrameAddress, Module, Unwinder};
 use vpmu_guest::Stack;
-use vpmu_profile::symbols::Binary;
+use vpmu_profile::symbols::{Binary, GoFrame};
+
+use super::cfi::{BP, IP, Registers, Rules, SP};
 
 /// Offsets in the `ucontext` of x86-64 Linux's signal frame (arch/x86/include/uapi/asm/sigcontext.h).
 mod ucontext {
     pub(super) const FLAGS: u64 = 0;
     pub(super) const LINK: u64 = 8;
-    pub(super) const BP: u64 = 120;
-    pub(super) const SP: u64 = 160;
-    pub(super) const IP: u64 = 168;
+    /// In DWARF's order.
+    pub(super) const REGISTERS: [u64; 17] = [
+        144, 136, 152, 128, 112, 104, 120, 160, 40, 48, 56, 64, 72, 80, 88, 96, 168,
+    ];
     pub(super) const SEGMENTS: u64 = 184;
 
     /// `UC_SIGCONTEXT_SS` and `UC_STRICT_RESTORE_SS`, with or without `UC_FP_XSTATE`.
@@ -25,52 +24,39 @@ mod ucontext {
 /// A pointer further than this above the top of a stack is not taken to be into it.
 const LARGEST_STACK: u64 = 64 << 20;
 
-/// Shared by all [`Rules`].
-pub(super) type Cache = CacheX86_64;
-
-/// One file's `.eh_frame`. It takes addresses relative to the file, so every process can use it.
-pub(super) struct Rules(UnwinderX86_64<Arc<[u8]>>);
-
-impl Rules {
-    pub(super) fn of(binary: &Binary) -> Option<Self> {
-        let (eh_frame_svma, eh_frame) = binary.eh_frame().filter(|_| binary.is_64_bit())?;
-        let (eh_frame_hdr_svma, eh_frame_hdr) = binary.eh_frame_hdr().unzip();
-        let sections = ExplicitModuleSectionInfo {
-            base_svma: binary.base_address(),
-            text_svma: binary.text(),
-            eh_frame_svma: Some(eh_frame_svma),
-            eh_frame: Some(eh_frame),
-            eh_frame_hdr_svma,
-            eh_frame_hdr,
-            ..Default::default()
-        };
-        let mut unwinder = UnwinderX86_64::new();
-        unwinder.add_module(Module::new(String::new(), 0..u32::MAX.into(), 0, sections));
-        Some(Self(unwinder))
-    }
+/// What is known of the code that a frame is in.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tables<'a> {
+    pub(super) binary: Option<&'a Binary>,
+    pub(super) rules: Option<&'a Rules>,
+    /// Where that file is loaded.
+    pub(super) base: u64,
 }
 
 pub(super) struct Cursor<'a> {
     stack: &'a Stack,
-    registers: UnwindRegsX86_64,
+    registers: Registers,
     /// It is at the next instruction to run, rather than at a return address.
     was_interrupted: bool,
     left_the_copy: bool,
 }
 
 impl<'a> Cursor<'a> {
-    pub(super) fn new(stack: &'a Stack) -> Self {
+    /// `general` has the registers at the stack's top, in DWARF's order.
+    pub(super) fn new(stack: &'a Stack, general: Option<&[u64; 16]>) -> Self {
+        let mut registers = std::array::from_fn(|number| general?.get(number).copied());
+        [registers[IP], registers[SP], registers[BP]] = [stack.ip, stack.sp, stack.bp].map(Some);
         Self {
-            stack,
-            registers: UnwindRegsX86_64::new(stack.ip, stack.sp, stack.bp),
             was_interrupted: true,
             left_the_copy: false,
+            stack,
+            registers,
         }
     }
 
     /// An address within the instruction that the frame is at.
     pub(super) fn address(&self) -> u64 {
-        (self.registers.ip()).wrapping_sub((!self.was_interrupted).into())
+        (self.registers[IP].unwrap_or(0)).wrapping_sub((!self.was_interrupted).into())
     }
 
     /// Whether the last step needed a part of the stack that was not copied.
@@ -78,62 +64,67 @@ impl<'a> Cursor<'a> {
         self.left_the_copy
     }
 
-    /// Moves to the caller, by the rules of the file that is loaded at `base`, if there are any.
-    pub(super) fn step(
-        &mut self,
-        rules: Option<&Rules>,
-        base: u64,
-        cache: &mut Cache,
-    ) -> Option<()> {
+    /// Moves to the caller.
+    pub(super) fn step(&mut self, tables: Tables, is_code: impl Fn(u64) -> bool) -> Option<()> {
         self.left_the_copy = false;
         if let Some(interrupted) = self.behind_signal() {
             // The handler may have a stack of its own, so this step can go either way.
             (self.registers, self.was_interrupted) = (interrupted, true);
             return Some(());
         }
-        let before = self.registers.sp();
+        let (stack, own, offset) = (
+            self.stack,
+            self.registers,
+            self.address().wrapping_sub(tables.base),
+        );
+        let (sp, size) = (own[SP]?, word_size(stack) as u64);
+        let mut has_left = false;
         let mut read = |address: u64| {
-            let word = word(self.stack, address);
-            self.left_the_copy |= word.is_none() && address.wrapping_sub(before) < LARGEST_STACK;
+            let word = word(stack, address);
+            has_left |= word.is_none() && address.wrapping_sub(sp) < LARGEST_STACK;
             word
         };
-        match rules.filter(|_| self.stack.is_64_bit) {
-            Some(Rules(unwinder)) => {
-                let relative = self.registers.ip().wrapping_sub(base);
-                let address = match self.was_interrupted {
-                    true => FrameAddress::from_instruction_pointer(relative),
-                    false => FrameAddress::from_return_address(relative)?,
+        let rules = tables.rules.filter(|_| stack.is_64_bit);
+        let row = rules.and_then(|rules| Some((rules, rules.row(offset)?)));
+        let go = tables.binary.and_then(|binary| binary.go_frame(offset));
+        let caller = match (go, row) {
+            (None, Some((rules, row))) => rules.apply(&row, &own, &mut read),
+            (go, _) => {
+                // Where the return address is, and whether the frame pointer is saved below it.
+                let is_leaf = || stack.is_64_bit && word(stack, sp).is_some_and(&is_code);
+                let (place, has_bp) = match go {
+                    Some(GoFrame::Outermost) => return None,
+                    Some(GoFrame::Size(frame)) => (sp.checked_add(frame)?, frame > 0),
+                    None if self.was_interrupted && is_leaf() => (sp, false),
+                    _ => (
+                        (own[BP]? & u64::MAX >> (64 - 8 * size)).checked_add(size)?,
+                        true,
+                    ),
                 };
-                let mut read = |address| read(address).ok_or(());
-                let caller = unwinder.unwind_frame(address, &mut self.registers, cache, &mut read);
-                self.registers.set_ip(caller.ok()??);
+                let mut caller = own;
+                (caller[IP], caller[SP]) = (read(place), place.checked_add(size));
+                if has_bp {
+                    caller[BP] = read(place.wrapping_sub(size));
+                }
+                Some(caller)
             }
-            None => {
-                let size = word_size(self.stack) as u64;
-                let bp = self.registers.bp() & u64::MAX >> (64 - 8 * size);
-                let saved_bp = read(bp)?;
-                let ip = read(bp.checked_add(size)?)?;
-                self.registers = UnwindRegsX86_64::new(ip, bp.checked_add(2 * size)?, saved_bp);
-            }
-        }
-        self.was_interrupted = false;
+        };
+        self.left_the_copy = has_left;
         // A stack that does not unwind upwards is a loop.
-        (self.registers.sp() > before).then_some(())
+        self.registers = caller.filter(|caller| caller[IP] > Some(0) && caller[SP] > Some(sp))?;
+        (self.was_interrupted, self.left_the_copy) = (false, false);
+        Some(())
     }
 
     /// What a signal interrupted, if this frame is the trampoline that its handler returns to.
     ///
     /// The frame is known by its contents, since not every trampoline has a name or unwind rules.
-    fn behind_signal(&self) -> Option<UnwindRegsX86_64> {
-        let field = |offset| word(self.stack, self.registers.sp().checked_add(offset)?);
+    fn behind_signal(&self) -> Option<Registers> {
+        let field = |offset| word(self.stack, self.registers[SP]?.checked_add(offset)?);
         let is_signal_frame = field(ucontext::SEGMENTS)? == ucontext::USER_SEGMENTS
             && ucontext::USUAL_FLAGS.contains(&field(ucontext::FLAGS)?)
             && field(ucontext::LINK)? == 0;
-        is_signal_frame.then_some(UnwindRegsX86_64::new(
-            field(ucontext::IP)?,
-            field(ucontext::SP)?,
-            field(ucontext::BP)?,
-        ))
+        is_signal_frame.then(|| ucontext::REGISTERS.map(field))
     }
 }
 
@@ -163,9 +154,12 @@ mod tests {
             is_64_bit: false,
             bytes: words.iter().flat_map(|word| word.to_le_bytes()).collect(),
         };
-        let (mut cursor, mut cache) = (Cursor::new(&stack), Cache::new());
-        let callers =
-            std::iter::from_fn(|| cursor.step(None, 0, &mut cache).map(|()| cursor.address()));
+        let mut cursor = Cursor::new(&stack, None);
+        let callers = std::iter::from_fn(|| {
+            cursor
+                .step(Tables::default(), |_| false)
+                .map(|()| cursor.address())
+        });
         callers.collect()
     }
 
@@ -192,8 +186,12 @@ mod tests {
             bytes: words.iter().flat_map(|word| word.to_le_bytes()).collect(),
             ..Stack::default()
         };
-        let (mut cursor, mut cache) = (Cursor::new(&stack), Cache::new());
-        let step = || cursor.step(None, 0, &mut cache).map(|()| cursor.address());
+        let mut cursor = Cursor::new(&stack, None);
+        let step = || {
+            cursor
+                .step(Tables::default(), |_| false)
+                .map(|()| cursor.address())
+        };
         assert_eq!(
             Vec::from_iter(std::iter::from_fn(step)),
             [0x600, 0x700, 0x800]
@@ -210,8 +208,8 @@ mod tests {
                 bp,
                 ..Stack::default()
             };
-            let mut cursor = Cursor::new(&stack);
-            assert_eq!(cursor.step(None, 0, &mut Cache::new()), None);
+            let mut cursor = Cursor::new(&stack, None);
+            assert_eq!(cursor.step(Tables::default(), |_| false), None);
             assert_eq!(cursor.left_the_copy(), is_cut);
         }
     }

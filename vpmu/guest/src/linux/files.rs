@@ -1,5 +1,7 @@
 //! A file that the guest has open: its path, and its first page from the guest's page cache.
 
+use vm_memory::VolatileSlice;
+
 use super::btf::Btf;
 use super::trees::first_of_xarray;
 use crate::reader::{PAGE, Reader};
@@ -16,20 +18,20 @@ pub(super) struct Files {
     path: u64,
     /// Since Linux 6.7, where a backing file keeps the path by which it was opened.
     user_path: Option<u64>,
-    path_mount: u64,
-    path_dentry: u64,
+    pub(super) path_mount: u64,
+    pub(super) path_dentry: u64,
     dentry_parent: u64,
-    dentry_name: u64,
-    dentry_superblock: u64,
+    pub(super) dentry_name: u64,
+    pub(super) dentry_superblock: u64,
     mount_superblock: u64,
-    mount_root: u64,
+    pub(super) mount_root: u64,
     /// Where `struct vfsmount` lies in `struct mount`.
-    mount_inner: u64,
+    pub(super) mount_inner: u64,
     mount_parent: u64,
-    mount_point: u64,
+    pub(super) mount_point: u64,
     page_cache: u64,
-    page_cache_head: u64,
-    node_slots: u64,
+    pub(super) page_cache_head: u64,
+    pub(super) node_slots: u64,
     page_size: u64,
     /// The variable that holds the address of the array of `struct page`, if that can move.
     vmemmap_base: Option<u64>,
@@ -111,13 +113,23 @@ impl Files {
 
     /// The process's own page tables often lack this page, above all after a fork.
     pub(super) fn first_page(&self, reader: &Reader, file: u64) -> Option<[u8; PAGE as usize]> {
-        const FIXED_VMEMMAP: u64 = 0xffff_ea00_0000_0000;
         let head = reader.word(self.identity(reader, file)?, self.page_cache_head)?;
-        let page = first_of_xarray(reader, head, self.node_slots)?;
+        let mut bytes = [0; PAGE as usize];
+        (self.contents(reader, first_of_xarray(reader, head, self.node_slots)?, 0)?)
+            .copy_to(&mut bytes);
+        Some(bytes)
+    }
+
+    /// The memory of the page that comes `further` pages after the one with this `struct page`.
+    pub(super) fn contents<'a>(
+        &self,
+        reader: &Reader<'a>,
+        page: u64,
+        further: u64,
+    ) -> Option<VolatileSlice<'a>> {
+        const FIXED_VMEMMAP: u64 = 0xffff_ea00_0000_0000;
         let vmemmap = (self.vmemmap_base).map_or(Some(FIXED_VMEMMAP), |at| reader.word(at, 0))?;
         let frame = page.checked_sub(vmemmap)?.checked_div(self.page_size)?;
-        let mut bytes = [0; PAGE as usize];
-        (reader.physical_page(frame.checked_mul(PAGE)?)?).copy_to(&mut bytes);
-        Some(bytes)
+        reader.physical_page(frame.checked_add(further)?.checked_mul(PAGE)?)
     }
 }

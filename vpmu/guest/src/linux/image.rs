@@ -5,8 +5,8 @@ use std::ops::Range;
 use memchr::memmem;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-use crate::VcpuState;
 use crate::reader::Reader;
+use crate::{PagingRegisters, VcpuState};
 
 /// Linux maps its image somewhere in here (Documentation/arch/x86/x86_64/mm.rst).
 pub(super) const KERNEL_MAP: Range<u64> = 0xffff_ffff_8000_0000..0xffff_ffff_c000_0000;
@@ -40,6 +40,7 @@ pub(crate) struct Image<'a> {
     memory: &'a GuestMemoryMmap,
     pub(super) addresses: Range<u64>,
     physical_start: u64,
+    paging: PagingRegisters,
 }
 
 impl<'a> Image<'a> {
@@ -56,7 +57,16 @@ impl<'a> Image<'a> {
             memory,
             addresses: start..last + ALIGNMENT as u64,
             physical_start,
+            paging: state.paging,
         })
+    }
+
+    /// The view under the page tables at this address in the image.
+    pub(super) fn paging_under(&self, root: u64) -> Option<PagingRegisters> {
+        let cr3 = self
+            .physical_start
+            .checked_add(root.checked_sub(self.addresses.start)?)?;
+        Some(PagingRegisters { cr3, ..self.paging })
     }
 
     /// The first few addresses that hold `text`.

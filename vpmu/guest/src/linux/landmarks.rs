@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-const WANTED: [&str; 21] = [
+const WANTED: [&str; 23] = [
     "_text",
     "_etext",
     "_sinittext",
@@ -20,6 +20,8 @@ const WANTED: [&str; 21] = [
     "pcpu_hot",
     "current_task",
     "cpu_current_top_of_stack",
+    "init_task",
+    "init_top_pgt",
     "modules",
     "panic",
     "system_state",

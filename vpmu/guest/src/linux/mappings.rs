@@ -32,7 +32,7 @@ pub(super) struct Mappings {
     flags: u64,
     page_offset: u64,
     file: u64,
-    files: Files,
+    pub(super) files: Files,
 }
 
 /// The processes that were last seen running, latest first.
@@ -99,6 +99,18 @@ impl Mappings {
         cache.truncate(MOST_CACHED - 1);
         cache.insert(0, known);
         Some(mappings)
+    }
+
+    /// The page cache of the file that is mapped at `address`.
+    pub(super) fn file_at(&self, reader: &Reader, mm: u64, address: u64) -> Option<u64> {
+        let mut found = None;
+        walk_maple(reader, reader.word(mm, self.tree)?, &mut |vma| {
+            let area = self
+                .area(reader, vma)
+                .filter(|area| (area.start..area.end).contains(&address));
+            found = found.or(area.and_then(|area| area.file));
+        });
+        found.map(|(_, page_cache)| page_cache)
     }
 
     fn refresh(&self, reader: &Reader, mm: u64, known: &mut Known) {

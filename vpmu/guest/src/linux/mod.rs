@@ -9,10 +9,13 @@ mod landmarks;
 mod mappings;
 mod modules;
 mod orc;
+mod page_cache;
 mod tasks;
 #[cfg(test)]
 mod tests;
+mod threads;
 mod trees;
+mod unstopped;
 mod unwind;
 
 use std::fmt;
@@ -23,7 +26,9 @@ use vm_memory::GuestMemoryMmap;
 use vpmu_base::elf::build_id_in_notes;
 
 use crate::reader::Reader;
-use crate::{Findings, GuestSample, KernelFrame, Mapping, Stack, SymbolTable, Task, VcpuState};
+use crate::{
+    Details, Findings, GuestSample, KernelFrame, Mapping, Stack, SymbolTable, Task, VcpuState,
+};
 use btf::Btf;
 use files::Files;
 pub(crate) use image::Image;
@@ -32,7 +37,10 @@ use landmarks::Landmarks;
 use mappings::Mappings;
 use modules::Modules;
 use orc::{Numbering, Orc};
-use tasks::Tasks;
+use page_cache::PageCache;
+use tasks::{Process, Tasks};
+pub(crate) use threads::Sleeper;
+use threads::Threads;
 use unwind::{Cursor, Left};
 
 pub(crate) const DEEPEST_STACK: usize = 127;
@@ -66,6 +74,8 @@ pub(crate) struct Linux {
     modules: Option<Modules>,
     tasks: Option<Tasks>,
     mappings: Option<Mappings>,
+    threads: Option<Threads>,
+    page_cache: Option<PageCache>,
 }
 
 /// Why nothing can be learnt from an image.
@@ -155,6 +165,8 @@ impl Linux {
                 })
             }),
             tasks: btf.and_then(|btf| Tasks::read(btf, &landmarks)),
+            threads: btf.and_then(|btf| Threads::read(btf, &landmarks, image)),
+            page_cache: btf.and_then(PageCache::read),
             mappings: btf.and_then(|btf| {
                 Mappings::read(btf, Files::read(btf, landmarks.get("vmemmap_base"))?)
             }),
@@ -177,20 +189,28 @@ impl Linux {
         &self,
         memory: &GuestMemoryMmap,
         state: &VcpuState,
+        registers: Option<[u64; 16]>,
         caches: &mut Caches,
-    ) -> GuestSample {
+    ) -> (GuestSample, Details) {
         let reader = image::kernel_reader(memory, state);
         let mut snapshot = GuestSample {
             in_kernel: state.in_kernel,
             ..Default::default()
         };
-        let mut last = self.walk(&reader, state, &mut caches.modules, &mut snapshot.kernel);
+        let mut details = Details::default();
+        let mut last = self.walk(
+            &reader,
+            Cursor::of(state),
+            &mut caches.modules,
+            &mut snapshot.kernel,
+        );
 
         let mut process = None;
         if let Some(tasks) = &self.tasks
             && let Some(task) = tasks.current(&reader, state.kernel_gs_base)
         {
             snapshot.task = tasks.describe(&reader, task);
+            details.thread = tasks.thread_name(&reader, task);
             process = tasks.process(&reader, task);
             // A walk that lost its way still has the user stack beneath it. But entry code may
             // not have saved this entry's registers yet, and the last one's would mislead. Once
@@ -202,18 +222,37 @@ impl Linux {
                 last = (tasks.entry_frame(&reader, state.kernel_gs_base)).unwrap_or(last);
             }
             if process.is_none() {
-                return snapshot;
+                return (snapshot, details);
             }
         }
-        if let Left::InUserMode { is_64_bit } = last.left {
-            let (space, bottom) =
-                (process.as_ref()).map_or((&reader, 0), |own| (&own.reader, own.stack_bottom));
-            snapshot.stack = Some(Stack::copy(space, &last.registers, is_64_bit, bottom));
-            if let (Some(mappings), Some(process)) = (&self.mappings, &process) {
-                snapshot.mappings = mappings.of(&reader, &mut caches.processes, process.mm);
-            }
+        self.add_user_stack(&reader, last, process.as_ref(), caches, &mut snapshot);
+        details.registers = match state.in_kernel {
+            true => snapshot
+                .stack
+                .as_ref()
+                .and_then(|_| last.saved_registers(&reader)),
+            false => registers,
+        };
+        (snapshot, details)
+    }
+
+    /// If the walk of the kernel's stack has reached user mode.
+    fn add_user_stack<'a>(
+        &self,
+        reader: &Reader<'a>,
+        last: Cursor,
+        process: Option<&Process<'a>>,
+        caches: &mut Caches,
+        sample: &mut GuestSample,
+    ) {
+        let Left::InUserMode { is_64_bit } = last.left else {
+            return;
+        };
+        let (space, bottom) = process.map_or((reader, 0), |own| (&own.reader, own.stack_bottom));
+        sample.stack = Some(Stack::copy(space, &last.registers, is_64_bit, bottom));
+        if let (Some(mappings), Some(process)) = (&self.mappings, process) {
+            sample.mappings = mappings.of(reader, &mut caches.processes, process.mm);
         }
-        snapshot
     }
 
     pub(crate) fn is_booting(&self, memory: &GuestMemoryMmap, state: &VcpuState) -> bool {
@@ -260,11 +299,10 @@ impl Linux {
     fn walk(
         &self,
         reader: &Reader,
-        state: &VcpuState,
+        mut cursor: Cursor,
         cache: &mut modules::Cache,
         frames: &mut Vec<KernelFrame>,
     ) -> Cursor {
-        let mut cursor = Cursor::of(state);
         while !cursor.is_in_user_mode() && frames.len() < DEEPEST_STACK {
             let address = cursor.address();
             let code = self.code_at(reader, cache, address);

@@ -12,11 +12,11 @@ pub(super) struct Tasks {
     /// These two are offsets from the kernel's GS base.
     current: u64,
     top_of_stack: u64,
-    tid: u64,
-    pid: u64,
+    pub(super) tid: u64,
+    pub(super) pid: u64,
     leader: u64,
     name: u64,
-    mm: u64,
+    pub(super) mm: u64,
     page_tables: u64,
     stack_bottom: u64,
 }
@@ -59,6 +59,10 @@ impl Tasks {
             tid: reader.field(task, self.tid)?,
             name: reader.string::<NAME_SIZE>(reader.pointer(task, self.leader)?, self.name)?,
         })
+    }
+
+    pub(super) fn thread_name(&self, reader: &Reader, task: u64) -> Option<String> {
+        reader.string::<NAME_SIZE>(task, self.name)
     }
 
     /// `None` for a kernel thread.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use proptest::prelude::*;
 
 use crate::testing::*;
-use crate::{GuestSample, Inspector, Observer};
+use crate::{GuestSample, Inspector, Observer, Wait, WaitScanner};
 
 fn look(guest: &Guest) -> (GuestSample, Vec<String>) {
     let inspector = Arc::<Inspector>::default();
@@ -137,6 +137,51 @@ fn loops_end() {
     assert_eq!(snapshot.mappings.unwrap().len(), 0);
 }
 
+fn scanner(guest: &Guest) -> impl FnMut(u64) -> Vec<Wait> {
+    let inspector = Arc::<Inspector>::default();
+    inspector.learn(&guest.memory, &guest.state);
+    let mut scanner = WaitScanner::new(inspector);
+    move |now| {
+        let mut waits = Vec::new();
+        scanner.scan(&guest.memory, now, |wait| waits.push(wait));
+        waits
+    }
+}
+
+#[test]
+fn a_wait_lasts_until_its_thread_has_run() {
+    let guest = Guest::new(Release::V6_12, true);
+    let mut scan = scanner(&guest);
+    let (sample, details) = scan(10).remove(0).place.unwrap();
+    assert_eq!(names(&sample), ["inner", "outer"]);
+    assert_eq!(
+        (sample.stack.unwrap().ip, &*details.thread.unwrap()),
+        (PROGRAM + 9, "prog")
+    );
+
+    let mut parts = |now| {
+        Vec::from_iter(
+            scan(now)
+                .iter()
+                .map(|it| (it.since, it.until, it.is_runnable, it.goes_on)),
+        )
+    };
+    assert_eq!(parts(20), []);
+    guest.put(TASK + STATE, &[0]);
+    assert_eq!(parts(30), [(10, 30, false, false), (30, 30, true, true)]);
+    guest.put(TASK + STATE, &[0, 1]);
+    assert_eq!(parts(40), [(30, 40, true, false)]);
+}
+
+#[test]
+fn lists_of_tasks_that_loop_give_each_thread_once() {
+    for link in [TASK + TASKS, TASK + THREAD_NODE] {
+        let guest = Guest::new(Release::V6_12, true);
+        guest.put(link, &[link]);
+        assert_eq!(scanner(&guest)(0).len(), 1);
+    }
+}
+
 fn word() -> impl Strategy<Value = u64> {
     let pointer = (0..ITEMS, 0..32u64).prop_map(|(index, low)| item(index) + low);
     prop_oneof![
@@ -163,6 +208,7 @@ proptest! {
         guest.state.registers.ip = TEXT + 0x104;
         guest.state.registers.sp = sp;
         prop_assert_eq!(names(&look(&guest).0)[0].to_owned(), "inner");
+        prop_assert!(scanner(&guest)(0).len() <= WaitScanner::MOST_THREADS);
     }
 
     /// The page tables, ORC, BTF and kallsyms.

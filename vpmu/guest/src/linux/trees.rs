@@ -18,6 +18,32 @@ pub(super) fn first_of_xarray(reader: &Reader, head: u64, slots: u64) -> Option<
         .filter(|&entry| entry != 0 && entry & 3 == 0)
 }
 
+/// The entry at any index, given also the offset of a node's `shift`.
+pub(super) fn in_xarray(
+    reader: &Reader,
+    head: u64,
+    index: u64,
+    [slots, shift]: [u64; 2],
+) -> Option<u64> {
+    const SLOTS: u64 = 64;
+    let (mut entry, mut rest) = (head, index);
+    for _ in 0..DEEPEST {
+        if !is_node(entry) {
+            return (entry != 0 && entry & 3 == 0 && (entry != head || index == 0))
+                .then_some(entry);
+        }
+        let (node, shift) = (entry - 2, reader.field::<u8>(entry - 2, shift)? % 64);
+        let slot = Some(rest >> shift).filter(|&slot| slot < SLOTS)?;
+        rest -= slot << shift;
+        entry = reader.word(node, slots + 8 * slot)?;
+        // A large folio's further slots name its first.
+        if entry & 3 == 2 && entry >> 2 < SLOTS {
+            entry = reader.word(node, slots + 8 * (entry >> 2))?;
+        }
+    }
+    None
+}
+
 /// Calls `visit` with each entry of a maple tree, in order.
 pub(super) fn walk_maple(reader: &Reader, root: u64, visit: &mut dyn FnMut(u64)) {
     if is_node(root) {

@@ -2,7 +2,7 @@
 
 use super::image::KERNEL_MAP;
 use super::orc::{Base, Kind, Rule};
-use crate::reader::Reader;
+use crate::reader::{Reader, u64_at};
 use crate::{Registers, VcpuState};
 
 // Offsets in `struct pt_regs`, which ends with the frame that the CPU pushes.
@@ -13,6 +13,11 @@ const SAVED_DX: u64 = 96;
 const SAVED_DI: u64 = 112;
 const INTERRUPT_FRAME: u64 = 128;
 pub(super) const PT_REGS_SIZE: u64 = 168;
+
+/// Where it has each register, in DWARF's order.
+const SAVED_REGISTERS: [u64; 16] = [
+    80, 96, 88, 40, 104, 112, 32, 152, 72, 64, 56, 48, 24, 16, 8, 0,
+];
 
 // Offsets in that frame.
 const FRAME_CS: u64 = 8;
@@ -37,6 +42,8 @@ pub(super) enum Left {
 pub(super) struct Cursor {
     pub(super) registers: Registers,
     pub(super) left: Left,
+    /// The `struct pt_regs` that this frame was read from.
+    saved_at: Option<u64>,
 }
 
 impl Cursor {
@@ -46,7 +53,35 @@ impl Cursor {
             true => Left::InKernel,
             false => Left::InUserMode { is_64_bit },
         };
-        Self { registers, left }
+        Self {
+            registers,
+            left,
+            saved_at: None,
+        }
+    }
+
+    /// Of a task that has been switched out, by the `struct inactive_task_frame` at its saved SP.
+    pub(super) fn switched_out(reader: &Reader, sp: u64) -> Option<Self> {
+        const BP: u64 = 40;
+        const RETURN_ADDRESS: u64 = 48;
+        let registers = Registers {
+            ip: reader.word(sp, RETURN_ADDRESS)?,
+            sp: sp.wrapping_add(RETURN_ADDRESS + 8),
+            bp: reader.word(sp, BP)?,
+            ..Default::default()
+        };
+        Some(Self {
+            registers,
+            left: Left::ByCall,
+            saved_at: None,
+        })
+    }
+
+    /// All the registers, if entry code has saved them.
+    pub(super) fn saved_registers(&self, reader: &Reader) -> Option<[u64; 16]> {
+        let mut saved = [0; PT_REGS_SIZE as usize];
+        (reader.fill(self.saved_at?, &mut saved) == saved.len())
+            .then(|| SAVED_REGISTERS.map(|at| u64_at(&saved, at as usize).unwrap_or_default()))
     }
 
     pub(super) fn is_in_user_mode(&self) -> bool {
@@ -74,7 +109,11 @@ impl Cursor {
             r13: reader.word(at, SAVED_R13)?,
             ..Default::default()
         };
-        Self::interrupted(reader, at.wrapping_add(INTERRUPT_FRAME), others)
+        let frame = Self::interrupted(reader, at.wrapping_add(INTERRUPT_FRAME), others)?;
+        Some(Self {
+            saved_at: Some(at),
+            ..frame
+        })
     }
 
     fn interrupted(reader: &Reader, frame: u64, others: Registers) -> Option<Self> {
@@ -88,7 +127,11 @@ impl Cursor {
             USER_32_CS => Left::InUserMode { is_64_bit: false },
             _ => Left::InKernel,
         };
-        Some(Self { registers, left })
+        Some(Self {
+            registers,
+            left,
+            saved_at: None,
+        })
     }
 
     /// The caller by frame pointers. Entry code marks a pointer to saved registers with bit 0.
@@ -122,6 +165,7 @@ impl Cursor {
                     ..*own
                 },
                 left: Left::ByCall,
+                saved_at: None,
             },
             Kind::Registers => Self::from_saved(reader, frame)?,
             Kind::InterruptFrame => Self::interrupted(reader, frame, *own)?,

@@ -4,6 +4,7 @@ mod hook_exit;
 #[cfg(test)]
 mod tests;
 
+use kvm_bindings::kvm_regs;
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use vm_memory::GuestMemoryMmap;
 use vpmu_guest::VcpuState;
@@ -313,4 +314,37 @@ impl<'a> VcpuPmu<'a> {
 /// The registers with which `vpmu-guest` reads what a stopped vCPU is running.
 pub fn read_vcpu_state(vcpu: &VcpuFd, memory: &GuestMemoryMmap) -> Result<VcpuState> {
     Cpu::read(vcpu, memory)?.state(vcpu)
+}
+
+/// The same, and the general registers in DWARF's order.
+pub fn read_vcpu_registers(
+    vcpu: &VcpuFd,
+    memory: &GuestMemoryMmap,
+) -> Result<(VcpuState, [u64; 16])> {
+    let cpu = Cpu::read(vcpu, memory)?;
+    let kvm_regs {
+        rax,
+        rdx,
+        rcx,
+        rbx,
+        rsi,
+        rdi,
+        rbp,
+        rsp,
+        r8,
+        r9,
+        r10,
+        r11,
+        r12,
+        r13,
+        r14,
+        r15,
+        ..
+    } = cpu.regs;
+    Ok((
+        cpu.state(vcpu)?,
+        [
+            rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp, r8, r9, r10, r11, r12, r13, r14, r15,
+        ],
+    ))
 }

@@ -3,14 +3,19 @@
 use std::io::{self, Write};
 
 use super::Out;
-use super::paths::{Labels, Path, ranks, samples, split};
+use super::paths::{Kind, Labels, Path, ranks, samples, split};
 use crate::Profile;
 
 pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
     let (labels, mut paths) = Labels::with_paths(profile);
     // Each label with either thing that can follow it, so that the lines sort as their bytes do.
     let words = Vec::from_iter(labels.iter().flat_map(|label| {
-        let word = disarm(&label.text);
+        // Programs match a process's plain name here.
+        let unmarked = label
+            .text
+            .strip_suffix(" [host]")
+            .filter(|_| label.kind == Kind::Process);
+        let word = disarm(unmarked.unwrap_or(&label.text));
         [format!("{word};"), format!("{word} ")]
     }));
     let ranks = ranks(&words);

@@ -1,12 +1,18 @@
 //! Writes a profile out, for people or for other tools.
 
+mod diff;
+mod firefox;
 mod folded;
+mod html;
 mod paths;
 mod perf;
 mod pprof;
 mod svg;
+mod table;
 mod text;
+mod waits;
 
+use std::collections::BTreeSet;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::str::FromStr;
@@ -26,6 +32,16 @@ pub enum Format {
     Pprof,
     /// A perf.data file.
     Perf,
+}
+
+/// A report that is made for an interactive viewer. [`Format`] is closed to additions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Viewer {
+    /// A web page that needs no other file.
+    Html,
+    /// The Firefox Profiler's JSON.
+    Firefox,
 }
 
 /// A word that names no [`Format`].
@@ -72,16 +88,68 @@ impl Profile {
     /// Writes it in `format`. `out` needs no buffer of its own, and may be a pipe.
     pub fn export(&self, format: Format, mut out: impl Write) -> io::Result<()> {
         let write = match format {
+            Format::Text if self.is_off_cpu => waits::write,
             Format::Text => text::write,
             Format::Folded => folded::write,
             Format::Svg => svg::write,
             Format::Pprof => pprof::write,
             Format::Perf => perf::write,
         };
-        let mut out = Out::with_capacity(1 << 16, &mut out);
-        write(self, &mut out)?;
-        out.flush()
+        buffered(&mut out, |out| write(self, out))
     }
+
+    /// The same for a viewer.
+    pub fn export_for(&self, viewer: Viewer, mut out: impl Write) -> io::Result<()> {
+        buffered(&mut out, |out| match viewer {
+            Viewer::Html => html::write(self, out),
+            Viewer::Firefox => firefox::write(self, out),
+        })
+    }
+
+    /// Writes tables of the functions that have changed since `older`.
+    pub fn export_difference(&self, older: &Self, mut out: impl Write) -> io::Result<()> {
+        buffered(&mut out, |out| diff::write(older, self, out))
+    }
+
+    /// A weight, with its unit.
+    fn amount(&self, weight: u64) -> String {
+        match self.is_off_cpu {
+            true => seconds(weight.saturating_mul(1000)),
+            false if weight == 1 => "1 sample".into(),
+            false => format!("{weight} samples"),
+        }
+    }
+
+    /// What it is of, in a line.
+    fn title(&self) -> String {
+        let sources = &self.catalog.sources;
+        let events = BTreeSet::from_iter(sources.iter().map(|source| source.event.as_str()));
+        let events = shorten(&Vec::from_iter(events).join(", "), 60);
+        let what = match self.is_off_cpu {
+            true => format!("{} off the CPU", self.amount(self.total())),
+            false => format!("{} samples of {events}", self.samples()),
+        };
+        let is_emulated = sources.iter().any(|source| source.emulated);
+        let emulated = if is_emulated {
+            ", on an emulated CPU"
+        } else {
+            ""
+        };
+        format!(
+            "{what} over {:.2} s{emulated}",
+            self.duration() as f64 / 1e9
+        )
+    }
+}
+
+fn buffered(out: &mut dyn Write, write: impl FnOnce(&mut Out) -> io::Result<()>) -> io::Result<()> {
+    let mut out = Out::with_capacity(1 << 16, out);
+    write(&mut out)?;
+    out.flush()
+}
+
+fn seconds(nanoseconds: u64) -> String {
+    format!("{:.3}s", nanoseconds as f64 / 1e9)
 }
 
 type Out<'a> = BufWriter<&'a mut dyn Write>;

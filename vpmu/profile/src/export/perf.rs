@@ -1,17 +1,20 @@
-//! A perf.data file that carries its own symbols.
+//! A perf.data file.
 //!
-//! perf looks names up in files on the machine where it runs, with one exception: `KSYMBOL` records,
-//! meant for code that the kernel generates, have the name inside. So every function poses as one,
-//! at a made-up address. The layout is that of `tools/perf/Documentation/perf.data-file-format.txt`.
+//! A program or library that is on this machine is mapped from its file, so that perf can annotate
+//! it. For the rest there are `KSYMBOL` records, meant for code that the kernel generates, which have
+//! the name inside: each function poses as one. All addresses are made up, and only their offsets in
+//! a file are real. The layout is that of `tools/perf/Documentation/perf.data-file-format.txt`.
 
-use std::collections::HashMap;
 use std::io::{self, Write};
 
+use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 use indexmap::IndexSet;
 
-use super::paths::{Kind, Labels, PROCESS, Path};
+use super::paths::{Kind, Labels, Path, STATE, VM};
 use super::{Out, shorten};
 use crate::Profile;
+use crate::recording::wire::Frame;
+use crate::symbols::CodeFile;
 
 const HEADER_SIZE: u64 = 104;
 /// The first version of `perf_event_attr`.
@@ -24,47 +27,51 @@ const HEADER_EVENT_DESC: u64 = 1 << 12;
 const RECORD_MMAP: u32 = 1;
 const RECORD_COMM: u32 = 3;
 const RECORD_SAMPLE: u32 = 9;
+const RECORD_MMAP2: u32 = 10;
 const RECORD_LOST_SAMPLES: u32 = 13;
 const RECORD_KSYMBOL: u32 = 17;
 const MISC_KERNEL: u16 = 1;
+const MISC_USER: u16 = 2;
+const MISC_MMAP_BUILD_ID: u16 = 1 << 14;
 const KSYMBOL_OUT_OF_LINE: u32 = 2;
 const CONTEXT_KERNEL: u64 = -128_i64 as u64;
+const CONTEXT_USER: u64 = -512_i64 as u64;
 const TYPE_SOFTWARE: u32 = 1;
 const TYPE_RAW: u32 = 4;
-/// IP, TID, CALLCHAIN, CPU, PERIOD and IDENTIFIER.
-const SAMPLE_TYPE: u64 = 1 | 1 << 1 | 1 << 5 | 1 << 7 | 1 << 8 | 1 << 16;
+/// IP, TID, TIME, CALLCHAIN, CPU, PERIOD and IDENTIFIER.
+const SAMPLE_TYPE: u64 = 1 | 1 << 1 | 1 << 2 | 1 << 5 | 1 << 7 | 1 << 8 | 1 << 16;
 
 /// Where no real kernel has code.
 const FIRST_ADDRESS: u64 = 0xffff_8000_0000_0000;
 const FUNCTION_SIZE: u32 = 16;
 const LONGEST_NAME: usize = 255;
+/// Each mapped file has 4 GiB of addresses.
+const FILE_SHIFT: u32 = 32;
+/// Keeps a sample's size within 16 bits.
+const LONGEST_CHAIN: usize = 8000;
 
 pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
-    let (labels, mut paths) = Labels::with_paths(profile);
-    paths.sort_unstable_by_key(thread);
-    let mut events = IndexSet::<_>::from_iter(
-        profile
-            .catalog
-            .sources
-            .iter()
-            .map(|source| source.event.as_str()),
-    );
+    let (labels, paths) = Labels::with_paths(profile);
+    let sources = 0..profile.periods.len() as u32;
+    let mut events = IndexSet::<_>::from_iter(sources.map(|source| profile.event_of(source)));
     if events.is_empty() {
         events.insert("none");
     }
-    let (symbols, addresses) = symbols(&labels, &paths);
-    let data = Data {
+    let mut data = Data {
         profile,
         labels: &labels,
         paths: &paths,
         events: &events,
-        addresses,
+        in_files: addresses_in_files(profile),
+        addresses: Vec::new(),
+        host_shift: host_shift(profile),
     };
+    let symbols = data.symbols();
 
     // The header needs the size, and a pipe cannot be wound back.
     let mut data_size = symbols.len() as u64;
-    data.each_record(|record, times| {
-        data_size += record.len() as u64 * times;
+    data.each_record(|record| {
+        data_size += record.len() as u64;
         Ok(())
     })?;
     let count = events.len() as u64;
@@ -82,18 +89,14 @@ pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
     }
     out.write_all(&head.0)?;
     out.write_all(&symbols)?;
-    data.each_record(|record, times| (0..times).try_for_each(|_| out.write_all(record)))?;
+    data.each_record(|record| out.write_all(record))?;
 
     let mut names = Bytes::default();
     names.ints([count as u32, ATTR_SIZE as u32]);
     for (id, event) in (1..).zip(&events) {
-        let name = terminated(event);
-        names
-            .attr(event)
-            .ints([1, name.len() as u32])
-            .0
-            .extend(name);
-        names.longs([id]);
+        let name = shorten(event, LONGEST_NAME);
+        let size = (name.len() + 1).next_multiple_of(8) as u32;
+        names.attr(event).ints([1, size]).string(&name).longs([id]);
     }
     // A sample's CPU is its vCPU. These are the numbers of those that exist and that are online.
     let last_cpu = paths.iter().filter_map(|path| path.site.vcpu).max();
@@ -104,107 +107,199 @@ pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
     out.write_all(&names.0)
 }
 
-fn thread(path: &Path) -> (u32, u32, u32) {
-    (path.site.tid, path.site.pid, path.site.comm)
+/// What to add to the host's IDs, so that perf does not take one of its threads for a guest's.
+fn host_shift(profile: &Profile) -> u32 {
+    /// More than Linux's largest ID.
+    const SHIFT: u32 = 10_000_000;
+    let ids = |is_host| {
+        let sites = profile
+            .counts
+            .iter()
+            .filter(move |(site, _)| site.is_host == is_host);
+        HashSet::from_iter(sites.flat_map(|(site, _)| [site.pid, site.tid]))
+    };
+    if ids(true).is_disjoint(&ids(false)) {
+        0
+    } else {
+        SHIFT
+    }
 }
 
-/// The depths that go into a call chain, leaf first. The VM and the state are its roots.
-fn chain(path: &Path) -> impl Iterator<Item = usize> {
-    (0..path.len()).rev().filter(|&depth| depth != PROCESS)
+fn file_base(object: u32) -> u64 {
+    (u64::from(object) + 1) << FILE_SHIFT
 }
 
-/// The records that name the functions, and the address that each label has in them.
-fn symbols(labels: &Labels, paths: &[Path]) -> (Vec<u8>, Vec<u64>) {
-    let mut is_used = vec![false; labels.iter().len()];
-    for path in paths {
-        chain(path).for_each(|depth| is_used[labels.at(path, depth)] = true);
-    }
-    let mut records = Bytes::default();
-    // Without a kernel of its own, perf warns that it can name nothing.
-    records.record(RECORD_MMAP, |body| {
-        body.ints([u32::MAX, 0])
-            .longs([FIRST_ADDRESS, 1, FIRST_ADDRESS]);
-        body.0.extend(terminated("[kernel.kallsyms]_text"));
-    });
-    let mut addresses = vec![0; is_used.len()];
-    let mut known = HashMap::new();
-    for (number, label) in labels
-        .iter()
-        .enumerate()
-        .filter(|&(number, _)| is_used[number])
-    {
-        let name = match (label.kind, labels.object(label)) {
-            (Kind::Vm, _) => format!("[vm:{}]", label.text),
-            (Kind::State, _) => format!("[{}]", label.text),
-            // perf goes by names alone, and both kernels have a `schedule`.
-            (_, Some(object)) if !object.layer.is_guest() => format!("{} [host]", label.text),
-            _ => label.text.to_string(),
-        };
-        let next = FIRST_ADDRESS + u64::from(FUNCTION_SIZE) * (known.len() as u64 + 1);
-        addresses[number] = *known.entry(name).or_insert_with_key(|name| {
-            records.record(RECORD_KSYMBOL, |body| {
-                body.longs([next])
-                    .ints([FUNCTION_SIZE, KSYMBOL_OUT_OF_LINE]);
-                body.0.extend(terminated(name));
-            });
-            next
-        });
-    }
-    (records.0, addresses)
+/// For each frame that perf can name from a file, its address.
+fn addresses_in_files(profile: &Profile) -> Vec<Option<u64>> {
+    let address = |frame: &Frame| {
+        let file = profile.files.get(&frame.object)?;
+        let address = file_base(frame.object).checked_add(frame.address)?;
+        let fits = frame.address >> FILE_SHIFT == 0 && address < FIRST_ADDRESS >> 17;
+        (fits && file.binary.has_symbol(frame.address)).then_some(address)
+    };
+    profile.catalog.frames.iter().map(address).collect()
+}
+
+/// An entry of a call chain.
+#[derive(Clone, Copy)]
+enum Link {
+    InFile(u64),
+    Label(usize),
 }
 
 struct Data<'a> {
     profile: &'a Profile,
     labels: &'a Labels<'a>,
-    /// Sorted by thread.
     paths: &'a [Path<'a>],
     events: &'a IndexSet<&'a str>,
+    host_shift: u32,
+    /// By frame.
+    in_files: Vec<Option<u64>>,
+    /// By label.
     addresses: Vec<u64>,
 }
 
 impl Data<'_> {
-    /// Calls `each` with every record after the symbols, and how many times it occurs.
-    fn each_record(&self, mut each: impl FnMut(&[u8], u64) -> io::Result<()>) -> io::Result<()> {
-        let catalog = &self.profile.catalog;
-        let mut record = Bytes::default();
-        let mut emit = |kind, times, fill: &dyn Fn(&mut Bytes)| {
-            record.0.clear();
-            record.record(kind, fill);
-            each(&record.0, times)
-        };
-        // Samples have no times, so perf takes records in order. VMs can thus share a thread ID.
-        for paths in self.paths.chunk_by(|a, b| thread(a) == thread(b)) {
-            let (tid, pid, comm) = thread(&paths[0]);
-            emit(RECORD_COMM, 1, &|body| {
-                body.ints([pid, tid])
-                    .0
-                    .extend(terminated(catalog.text(comm)))
-            })?;
-            for path in paths {
-                let source = &catalog.sources[path.site.source as usize];
-                let event = self.events.get_index_of(&*source.event).unwrap_or_default();
-                let address = |depth| self.addresses[self.labels.at(path, depth)];
-                emit(RECORD_SAMPLE, path.samples, &|body| {
-                    body.longs([event as u64 + 1, address(path.len() - 1)]);
-                    body.ints([pid, tid, path.site.vcpu.map_or(u32::MAX, u32::from), 0]);
-                    // The context takes the place of the process in the count.
-                    body.longs([source.period, path.len() as u64, CONTEXT_KERNEL]);
-                    body.longs(chain(path).map(address));
-                })?;
+    /// Leaf first. The VM and the state are its roots.
+    fn chain(&self, path: &Path) -> impl Iterator<Item = Link> {
+        path.depths()
+            .rev()
+            .chain([STATE, VM])
+            .filter_map(move |depth| {
+                let frame = path.frame(depth).ok().map(|frame| frame as usize);
+                match frame.and_then(|frame| Some((frame, self.in_files[frame]?))) {
+                    // perf finds those itself.
+                    Some((frame, _)) if self.profile.catalog.places[frame].is_inlined => None,
+                    Some((_, address)) => Some(Link::InFile(address)),
+                    None => Some(Link::Label(self.labels.at(path, depth))),
+                }
+            })
+    }
+
+    /// Gives each label its address, and returns the records that name them.
+    fn symbols(&mut self) -> Vec<u8> {
+        let mut is_used = vec![false; self.labels.iter().len()];
+        for link in self.paths.iter().flat_map(|path| self.chain(path)) {
+            if let Link::Label(label) = link {
+                is_used[label] = true;
             }
         }
-        let lost = self.profile.lost_samples();
-        emit(RECORD_LOST_SAMPLES, u64::from(lost > 0), &|body| {
-            _ = body.longs([lost])
-        })
+        let mut records = Bytes::default();
+        // Without a kernel of its own, perf warns that it can name nothing.
+        records.record(RECORD_MMAP, MISC_KERNEL, |body| {
+            body.ints([u32::MAX, 0])
+                .longs([FIRST_ADDRESS, 1, FIRST_ADDRESS]);
+            body.string("[kernel.kallsyms]_text");
+        });
+        self.addresses = vec![0; is_used.len()];
+        let mut known = HashMap::new();
+        for (number, label) in
+            (self.labels.iter().enumerate()).filter(|&(number, _)| is_used[number])
+        {
+            let name = match (label.kind, self.labels.object(label)) {
+                (Kind::Vm, _) => format!("[vm:{}]", label.text),
+                (Kind::State, _) => format!("[{}]", label.text),
+                // perf goes by names alone, and both kernels have a `schedule`.
+                (_, Some(object)) if !object.layer.is_guest() => format!("{} [host]", label.text),
+                _ => label.text.to_string(),
+            };
+            let next = FIRST_ADDRESS + u64::from(FUNCTION_SIZE) * (known.len() as u64 + 1);
+            self.addresses[number] = *known.entry(name).or_insert_with_key(|name| {
+                records.record(RECORD_KSYMBOL, MISC_KERNEL, |body| {
+                    body.longs([next])
+                        .ints([FUNCTION_SIZE, KSYMBOL_OUT_OF_LINE]);
+                    body.string(&shorten(name, LONGEST_NAME));
+                });
+                next
+            });
+        }
+        records.0
     }
-}
 
-/// A C string, padded to a multiple of 8 bytes.
-fn terminated(text: &str) -> Vec<u8> {
-    let mut bytes = shorten(text, LONGEST_NAME).into_bytes();
-    bytes.resize((bytes.len() + 1).next_multiple_of(8), 0);
-    bytes
+    /// Calls `each` with the records after the symbols. Only samples have times, so perf takes all
+    /// records in order, and VMs can share a thread ID.
+    fn each_record(&self, mut each: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        let profile = self.profile;
+        let (mut records, mut chain) = (Bytes::default(), Vec::new());
+        let (mut names, mut mapped) = (HashMap::new(), HashSet::new());
+        for event in &profile.events {
+            let path = &self.paths[event.site as usize];
+            let site = path.site;
+            let name = site.thread.unwrap_or(site.comm);
+            let shift = if site.is_host { self.host_shift } else { 0 };
+            let thread @ [_, tid] = [site.pid, site.tid].map(|id| id.wrapping_add(shift));
+            records.0.clear();
+            if names.insert(tid, name) != Some(name) {
+                records.record(RECORD_COMM, MISC_KERNEL, |body| {
+                    body.ints(thread);
+                    body.string(&shorten(profile.catalog.text(name), LONGEST_NAME));
+                });
+            }
+            chain.clear();
+            let (mut context, mut last_object) = (0, None);
+            for link in self.chain(path) {
+                let (address, wanted) = match link {
+                    Link::InFile(address) => (address, CONTEXT_USER),
+                    Link::Label(label) => (self.addresses[label], CONTEXT_KERNEL),
+                };
+                let object = (wanted == CONTEXT_USER).then(|| (address >> FILE_SHIFT) as u32 - 1);
+                if let Some(object) = object.filter(|&it| last_object.replace(it) != Some(it))
+                    && mapped.insert((tid, object))
+                {
+                    self.map(&mut records, thread, object);
+                }
+                if std::mem::replace(&mut context, wanted) != wanted {
+                    chain.push(wanted);
+                }
+                chain.push(address);
+            }
+            chain.truncate(LONGEST_CHAIN);
+            let id = self.events.get_index_of(profile.event_of(site.source));
+            let mode = if chain[0] == CONTEXT_USER {
+                MISC_USER
+            } else {
+                MISC_KERNEL
+            };
+            records.record(RECORD_SAMPLE, mode, |body| {
+                body.longs([id.unwrap_or_default() as u64 + 1, chain[1]]);
+                body.ints(thread).longs([event.time]);
+                body.ints([site.vcpu.map_or(u32::MAX, u32::from), 0]);
+                body.longs([
+                    profile.events_in(site.source, event.weight.into()),
+                    chain.len() as u64,
+                ]);
+                body.longs(chain.iter().copied());
+            });
+            each(&records.0)?;
+        }
+        records.0.clear();
+        if let lost @ 1.. = profile.lost_samples() {
+            records.record(RECORD_LOST_SAMPLES, MISC_KERNEL, |body| {
+                _ = body.longs([lost])
+            });
+        }
+        each(&records.0)
+    }
+
+    fn map(&self, records: &mut Bytes, thread: [u32; 2], object: u32) {
+        const READ_AND_EXECUTE: u32 = 5;
+        const PRIVATE: u32 = 2;
+        let CodeFile { path, binary } = &self.profile.files[&object];
+        // With it, perf finds the file in its cache or on a debuginfod server too.
+        let id = binary.build_id().filter(|id| id.len() <= 20);
+        let misc = MISC_USER | id.map_or(0, |_| MISC_MMAP_BUILD_ID);
+        let mut id = id.map_or(Vec::new(), |id| [&[id.len() as u8, 0, 0, 0], id].concat());
+        id.resize(24, 0);
+        for (addresses, offset) in binary.head().code() {
+            let start = file_base(object).wrapping_add(addresses.start);
+            records.record(RECORD_MMAP2, misc, |body| {
+                body.ints(thread)
+                    .longs([start, addresses.end - addresses.start, offset]);
+                body.0.extend(&id);
+                body.ints([READ_AND_EXECUTE, PRIVATE]).string(path);
+            });
+        }
+    }
 }
 
 #[derive(Default)]
@@ -225,9 +320,16 @@ impl Bytes {
         self
     }
 
+    /// A C string, padded to a multiple of 8 bytes.
+    fn string(&mut self, text: &str) -> &mut Self {
+        self.0.extend(text.bytes());
+        self.0.resize(self.0.len() + 8 - text.len() % 8, 0);
+        self
+    }
+
     /// perf takes an event's name from its description, and of this needs only the sample's layout.
     fn attr(&mut self, event: &str) -> &mut Self {
-        let kind = if event == "cpu-clock" {
+        let kind = if ["cpu-clock", "off-cpu"].contains(&event) {
             TYPE_SOFTWARE
         } else {
             TYPE_RAW
@@ -237,9 +339,9 @@ impl Bytes {
     }
 
     /// The limits on names and on a stack's depth keep the size within 16 bits.
-    fn record(&mut self, kind: u32, fill: impl FnOnce(&mut Self)) {
+    fn record(&mut self, kind: u32, misc: u16, fill: impl FnOnce(&mut Self)) {
         let start = self.0.len();
-        self.ints([kind, MISC_KERNEL.into()]);
+        self.ints([kind, misc.into()]);
         fill(self);
         let size = (self.0.len() - start) as u16;
         self.0[start + 6..start + 8].copy_from_slice(&size.to_le_bytes());

@@ -9,7 +9,8 @@ use indexmap::IndexSet;
 use prost::Message;
 
 use super::Out;
-use super::paths::{FRAMES, Kind, Labels, PROCESS, Path, STATE, VM, side};
+use super::paths::{Labels, Path, STATE, VM, side};
+use crate::catalog::Place;
 use crate::recording::wire::Site;
 use crate::symbols::hex;
 use crate::{Profile, inert};
@@ -19,17 +20,14 @@ const MOST_RECENT_TAGS: usize = 4096;
 
 pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
     let (labels, paths) = Labels::with_paths(profile);
-    let events = profile
-        .catalog
-        .sources
-        .iter()
-        .map(|source| source.event.as_str());
+    let events = (0..profile.periods.len() as u32).map(|source| profile.event_of(source));
     let mut encoder = Encoder {
         profile,
         labels: &labels,
         events: events.collect(),
         strings: IndexSet::from([String::new()]),
-        is_used: vec![false; labels.iter().len()],
+        is_used: vec![false; profile.catalog.frames.len() + labels.iter().len()],
+        functions: IndexSet::new(),
         recent_tags: HashMap::new(),
     };
     // Messages laid end to end read as one, so the samples need never be in memory together.
@@ -53,8 +51,10 @@ struct Encoder<'a> {
     labels: &'a Labels<'a>,
     events: IndexSet<&'a str>,
     strings: IndexSet<String>,
-    /// By label. What a filter has left out stays out of the file.
+    /// By location: the frames, then the labels. What a filter has left out stays out of the file.
     is_used: Vec<bool>,
+    /// Each one's name and file.
+    functions: IndexSet<(i64, i64)>,
     /// Many stacks have the same, and each takes a dozen look-ups of strings.
     recent_tags: HashMap<Site, Vec<Pair>>,
 }
@@ -66,20 +66,24 @@ impl Encoder<'_> {
     }
 
     fn sample(&mut self, path: &Path) -> Sample {
-        let (labels, catalog, site) = (self.labels, &self.profile.catalog, path.site);
-        let source = &catalog.sources[site.source as usize];
-        let weight = path.samples.saturating_mul(source.period);
-        let weights =
-            (self.events.iter()).map(|&event| if event == source.event { weight } else { 0 });
-        let values = [path.samples]
+        let (catalog, site) = (&self.profile.catalog, path.site);
+        let own = self.profile.event_of(site.source);
+        let weight = self.profile.events_in(site.source, path.samples);
+        let weights = (self.events.iter()).map(|&event| if event == own { weight } else { 0 });
+        let values = (!self.profile.is_off_cpu)
+            .then_some(path.samples)
             .into_iter()
             .chain(weights)
             .map(signed)
             .collect();
-        let locations = Vec::from_iter((FRAMES..path.len()).rev().map(|depth| {
-            let label = labels.at(path, depth);
-            self.is_used[label] = true;
-            id(label)
+        let locations = Vec::from_iter(path.depths().rev().filter_map(|depth| {
+            let location = match path.frame(depth) {
+                Ok(frame) if catalog.places[frame as usize].is_inlined => return None,
+                Ok(frame) => frame as usize,
+                Err(label) => catalog.frames.len() + label as usize,
+            };
+            self.is_used[location] = true;
+            Some(id(location))
         }));
         Sample {
             locations,
@@ -92,19 +96,22 @@ impl Encoder<'_> {
         let (labels, catalog) = (self.labels, &self.profile.catalog);
         let site = Site {
             stack: 0,
-            tid: 0,
             ..*path.site
         };
         if let Some(tags) = self.recent_tags.get(&site) {
             return tags.clone();
         }
         // Numbers go as text, since pprof drops a numeric label that is 0.
-        let (pid, vcpu) = (site.pid.to_string(), site.vcpu.map(|vcpu| vcpu.to_string()));
+        let [pid, tid] = [site.pid, site.tid].map(|number| number.to_string());
+        let vcpu = site.vcpu.map(|vcpu| vcpu.to_string());
         let tags = [
             ("vm", Some(labels.text_at(path, VM))),
             ("state", Some(labels.text_at(path, STATE))),
-            ("comm", Some(labels.text_at(path, PROCESS))),
+            ("comm", Some(catalog.text(site.comm))),
+            ("side", Some(if site.is_host { "host" } else { "guest" })),
             ("pid", Some(&pid)),
+            ("thread", Some(catalog.thread(&site))),
+            ("tid", Some(&tid)),
             ("vcpu", vcpu.as_deref()),
             ("exit", site.exit.map(|exit| catalog.text(exit))),
         ];
@@ -128,9 +135,11 @@ impl Encoder<'_> {
     /// All that the samples refer to.
     fn tables(mut self) -> Piece {
         let mut piece = Piece::default();
-        piece.sample_types.push(self.pair("samples", "count"));
+        if !self.profile.is_off_cpu {
+            piece.sample_types.push(self.pair("samples", "count"));
+        }
         for event in self.events.clone() {
-            let unit = if event == "cpu-clock" {
+            let unit = if ["cpu-clock", "off-cpu"].contains(&event) {
                 "nanoseconds"
             } else {
                 "count"
@@ -138,38 +147,69 @@ impl Encoder<'_> {
             piece.sample_types.push(self.pair(event, unit));
         }
         let mut mappings = HashMap::new();
-        for (number, label) in self.labels.iter().enumerate() {
-            if !self.is_used[number] {
-                continue;
-            }
-            let mapping = match label.kind {
-                Kind::Function(object) => *mappings.entry(object).or_insert_with(|| {
-                    piece.mappings.push(self.mapping(object));
-                    id(object as usize)
-                }),
-                _ => 0,
+        let (labels, frames) = (self.labels, &self.profile.catalog.frames);
+        let used = std::mem::take(&mut self.is_used).into_iter().enumerate();
+        for (number, _) in used.filter(|&(_, is_used)| is_used) {
+            let (mapping, lines) = match frames.get(number).map(|frame| frame.object) {
+                Some(object) => {
+                    let mapping = *mappings.entry(object).or_insert_with(|| {
+                        piece.mappings.push(self.mapping(object));
+                        id(object as usize)
+                    });
+                    (mapping, self.lines(number as u32))
+                }
+                None => {
+                    let label = labels.get(number - frames.len());
+                    (0, vec![self.line(&label.text, Place::default())])
+                }
             };
-            let id = id(number);
-            piece.functions.push(Function {
-                id,
-                name: self.string(&label.text),
-            });
             piece.locations.push(Location {
-                id,
+                id: id(number),
                 mapping,
-                lines: vec![Line { function: id }],
+                lines,
             });
         }
+        let functions = self.functions.iter().enumerate();
+        piece.functions = Vec::from_iter(functions.map(|(index, &(name, file))| Function {
+            id: id(index),
+            name,
+            file,
+        }));
         piece.comments = self
             .profile
             .caveats()
             .iter()
             .map(|caveat| self.string(caveat))
             .collect();
-        piece.default_sample_type = self.string("samples");
+        piece.default_sample_type = piece.sample_types.first().map_or(0, |kind| kind.first);
         piece.duration = signed(self.profile.duration());
         piece.strings = self.strings.into_iter().collect();
         piece
+    }
+
+    fn line(&mut self, name: &str, place: Place) -> Line {
+        let file = place
+            .file
+            .map_or("", |file| self.profile.catalog.path(file));
+        let function = (self.string(name), self.string(file));
+        Line {
+            function: id(self.functions.insert_full(function).0),
+            line: place.line.into(),
+        }
+    }
+
+    /// A frame's functions, the innermost first.
+    fn lines(&mut self, frame: u32) -> Vec<Line> {
+        let catalog = &self.profile.catalog;
+        let inlined = catalog.inlined.get(&frame).cloned().unwrap_or_default();
+        let all = inlined.rev().chain([frame]).map(|frame| frame as usize);
+        all.map(|frame| {
+            self.line(
+                &catalog.function(&catalog.frames[frame]),
+                catalog.places[frame],
+            )
+        })
+        .collect()
     }
 
     fn mapping(&mut self, number: u32) -> Mapping {
@@ -179,13 +219,17 @@ impl Encoder<'_> {
         );
         Mapping {
             id,
-            // pprof would merge mappings that touch.
+            // pprof would merge mappings that touch, or that have the same build and offset.
+            offset: id << 12,
             start: id << 16,
             limit: (id << 16) + 1,
             // pprof opens the files that a profile names, and a guest must not choose them.
             file: self.string(&format!("{}:{}", side(object), inert(&object.path))),
             build_id: self.string(&hex(&object.id)),
             has_functions: true,
+            has_filenames: true,
+            has_line_numbers: true,
+            has_inline_frames: true,
         }
     }
 }
@@ -250,12 +294,20 @@ struct Mapping {
     start: u64,
     #[prost(uint64, tag = "3")]
     limit: u64,
+    #[prost(uint64, tag = "4")]
+    offset: u64,
     #[prost(int64, tag = "5")]
     file: i64,
     #[prost(int64, tag = "6")]
     build_id: i64,
     #[prost(bool, tag = "7")]
     has_functions: bool,
+    #[prost(bool, tag = "8")]
+    has_filenames: bool,
+    #[prost(bool, tag = "9")]
+    has_line_numbers: bool,
+    #[prost(bool, tag = "10")]
+    has_inline_frames: bool,
 }
 
 #[derive(Message)]
@@ -272,6 +324,8 @@ struct Location {
 struct Line {
     #[prost(uint64, tag = "1")]
     function: u64,
+    #[prost(int64, tag = "2")]
+    line: i64,
 }
 
 #[derive(Message)]
@@ -280,4 +334,6 @@ struct Function {
     id: u64,
     #[prost(int64, tag = "2")]
     name: i64,
+    #[prost(int64, tag = "4")]
+    file: i64,
 }

@@ -1,7 +1,7 @@
 //! The flame graph. It has no script, so it reads the same as an image in a web page.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, BinaryHeap};
+use std::collections::BinaryHeap;
 use std::io::{self, Write};
 use std::ops::Range;
 
@@ -37,7 +37,7 @@ struct Block {
 
 pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
     let (labels, mut paths) = Labels::with_paths(profile);
-    let all = profile.samples();
+    let all = profile.total();
     let (blocks, is_whole) = lay_out(&labels, &mut paths);
     let mut caveats = profile.caveats();
     if caveats.len() > MOST_CAVEATS {
@@ -84,9 +84,9 @@ pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
             .unwrap_or_default();
         write!(
             out,
-            r#"<g><title>{}: {} samples, {}</title><rect x="{x:.2}" y="{y}" width="{:.2}" height="{}" rx="1.5" fill="{}"/>"#,
+            r#"<g><title>{}: {}, {}</title><rect x="{x:.2}" y="{y}" width="{:.2}" height="{}" rx="1.5" fill="{}"/>"#,
             escape(&shorten(&format!("{name}{home}"), LONGEST_TOOLTIP)),
-            block.samples,
+            profile.amount(block.samples),
             percent(block.samples, all),
             // A gap tells neighbours of one colour apart.
             width - (width / 4.0).min(0.8),
@@ -186,21 +186,13 @@ fn lay_out(labels: &Labels, paths: &mut [Path]) -> (Vec<Block>, bool) {
 
 /// The title, and a legend with each state's share.
 fn heading(profile: &Profile, paths: &[Path], out: &mut Out) -> io::Result<()> {
-    let sources = &profile.catalog.sources;
-    let events = BTreeSet::from_iter(sources.iter().map(|source| source.event.as_str()));
-    let events = escape(&shorten(&Vec::from_iter(events).join(", "), 60));
-    let emulated = if sources.iter().any(|source| source.emulated) {
-        ", on an emulated CPU"
-    } else {
-        ""
-    };
-    let (all, seconds) = (profile.samples(), profile.duration() as f64 / 1e9);
+    let (all, title) = (profile.total(), escape(&profile.title()));
     writeln!(
         out,
-        r#"<text x="{MARGIN}" y="23" font-size="15" font-weight="bold">{all} samples of {events} over {seconds:.2} s{emulated}</text>"#
+        r#"<text x="{MARGIN}" y="23" font-size="15" font-weight="bold">{title}</text>"#
     )?;
     let mut x = MARGIN;
-    for state in State::ALL {
+    for state in State::ALL.into_iter().filter(|_| !profile.is_off_cpu) {
         let sum = paths
             .iter()
             .filter(|path| path.site.state == state)
@@ -234,7 +226,7 @@ fn fill(label: &Label, layer: Option<Layer>, state: State) -> String {
 }
 
 /// A state's colour, with this much white in it.
-fn tint(state: State, white: f64) -> String {
+pub(super) fn tint(state: State, white: f64) -> String {
     let colour: [u8; 3] = match state {
         State::GuestUser => [0x45, 0xbd, 0x82],
         State::GuestKernel => [0x55, 0xa5, 0xf0],

@@ -4,33 +4,31 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
 
-use super::paths::{FRAMES, Kind, Labels, PROCESS, Path, VM, split};
-use super::{Out, percent, shorten};
+use super::paths::{Labels, PROCESS, Path, VM, split};
+use super::table::{Heat, heats, table};
+use super::{Out, percent, seconds};
 use crate::catalog::{NO_VM, UNKNOWN};
 use crate::recording::ExitCost;
 use crate::{Profile, State, inert};
 
 const MOST_FUNCTIONS: usize = 30;
 const MOST_ROWS: usize = 15;
-const WIDEST_CELL: usize = 120;
-/// The columns that are aligned to the right.
-#[rustfmt::skip]
-const NUMERIC: [&str; 14] = [
-    "SHARE", "SAMPLES", "SELF", "TOTAL", "PERIOD", "VCPU", "STOLEN", "PREEMPTED", "MOVED", "TIME",
-    "EXITS", "EACH", "GUEST", "HYPERVISOR",
-];
 
 pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
     let (labels, mut paths) = Labels::with_paths(profile);
-    let all = profile.samples();
+    let all = profile.total();
     writeln!(
         out,
-        "{all} samples over {:.2} s, {} lost",
+        "{} samples over {:.2} s, {} lost",
+        profile.samples(),
         profile.duration() as f64 / 1e9,
         profile.lost_samples()
     )?;
     for caveat in profile.caveats() {
         writeln!(out, "Note: {caveat}")?;
+    }
+    if profile.unread_waits > 0 {
+        writeln!(out, "Note: `--off-cpu` shows where its threads waited")?;
     }
     let mut report = Report {
         out,
@@ -45,7 +43,11 @@ pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
         ["VM", "PROCESS"],
         paths.iter().map(|path| (process(path), path.samples)),
     )?;
-    report.functions(&mut paths)?;
+    if profile.view.threads {
+        let threads = paths.iter().map(|path| (labels.thread(path), path.samples));
+        report.shares("Threads", ["VM", "PROCESS", "THREAD"], threads)?;
+    }
+    report.functions(&mut paths, profile.view.lines)?;
     report.hypervisor(profile, &paths)?;
     report.switches(profile)
 }
@@ -57,31 +59,31 @@ struct Report<'a, 'o> {
     all: u64,
 }
 
-/// The samples of one VM that have a function in their stack.
-#[derive(Clone, Copy, Default)]
-struct Heat {
-    own: u64,
-    total: u64,
-    /// The last path counted, from 1, so that a recursive function counts once in each.
-    path: usize,
-}
-
 impl Report<'_, '_> {
     fn sources(&mut self, profile: &Profile) -> io::Result<()> {
-        let rows = profile.catalog.sources.iter().map(|source| {
-            let unit = if source.event == "cpu-clock" {
-                " ns"
-            } else {
-                ""
-            };
-            vec![
-                source.vm.as_deref().unwrap_or(NO_VM).into(),
-                source.event.clone(),
-                format!("{}{unit}", source.period),
-                if source.emulated { "emulated" } else { "real" }.into(),
-            ]
-        });
-        self.table(
+        let rows = profile
+            .catalog
+            .sources
+            .iter()
+            .zip(&profile.periods)
+            .map(|(source, periods)| {
+                let unit = if source.event == "cpu-clock" {
+                    " ns"
+                } else {
+                    ""
+                };
+                vec![
+                    source.vm.as_deref().unwrap_or(NO_VM).into(),
+                    source.event.clone(),
+                    match periods.longest > periods.shortest {
+                        true => format!("{} to {}{unit}", periods.shortest, periods.longest),
+                        false => format!("{}{unit}", periods.shortest),
+                    },
+                    if source.emulated { "emulated" } else { "real" }.into(),
+                ]
+            });
+        table(
+            self.out,
             "Sources",
             &["VM", "EVENT", "PERIOD", "CPU"],
             rows,
@@ -105,7 +107,8 @@ impl Report<'_, '_> {
                 state.to_string(),
             ]
         });
-        self.table(
+        table(
+            self.out,
             "Samples by VM and state",
             &["SHARE", "SAMPLES", "VM", "STATE"],
             rows,
@@ -113,33 +116,15 @@ impl Report<'_, '_> {
         )
     }
 
-    fn functions(&mut self, paths: &mut [Path]) -> io::Result<()> {
+    fn functions(&mut self, paths: &mut [Path], by_line: bool) -> io::Result<()> {
         let (labels, all) = (self.labels, self.all);
-        let mut heats = vec![Heat::default(); labels.iter().len()];
         let mut functions = Vec::new();
         for paths in split(paths, |path| labels.at(path, VM) as u32) {
-            let mut seen = Vec::new();
-            for (number, path) in (1..).zip(&*paths) {
-                for label in (FRAMES..path.len()).map(|depth| labels.at(path, depth)) {
-                    let heat = &mut heats[label];
-                    if heat.path == 0 {
-                        seen.push(label);
-                    }
-                    if heat.path != number {
-                        heat.path = number;
-                        heat.total += path.samples;
-                    }
-                }
-                heats[labels.at(path, path.len() - 1)].own += path.samples;
-            }
             let vm = labels.text_at(&paths[0], VM);
-            let taken = seen
-                .into_iter()
-                .map(|label| (std::mem::take(&mut heats[label]), vm, labels.get(label)));
-            functions
-                .extend(taken.filter(|(heat, _, label)| label.kind != Kind::Exit || heat.own > 0));
+            let of_vm = heats(labels, paths).into_iter();
+            functions.extend(of_vm.map(|(label, heat)| (heat, vm, labels.get(label))));
         }
-        let mut table = |title, most, weight: fn(&Heat) -> (u64, u64)| {
+        let mut show = |title: &str, most, weight: fn(&Heat) -> (u64, u64)| {
             functions.sort_by_key(|(heat, vm, label)| (Reverse(weight(heat)), *vm, &label.text));
             let hot = &functions[..functions.partition_point(|(heat, ..)| weight(heat).0 > 0)];
             let rows = hot.iter().map(|(heat, vm, label)| {
@@ -152,21 +137,22 @@ impl Report<'_, '_> {
                     label.text.to_string(),
                 ]
             });
-            self.table(
+            table(
+                self.out,
                 title,
                 &["SELF", "TOTAL", "VM", "OBJECT", "FUNCTION"],
                 rows,
                 most,
             )
         };
-        table("Hottest functions", MOST_FUNCTIONS, |heat| {
-            (heat.own, heat.total)
-        })?;
-        table(
-            "Hottest functions, with what they call",
-            MOST_ROWS,
-            |heat| (heat.total, heat.own),
-        )
+        let title = if by_line {
+            "Hottest lines"
+        } else {
+            "Hottest functions"
+        };
+        show(title, MOST_FUNCTIONS, |heat| (heat.own, heat.total))?;
+        let title = format!("{title}, with what they call");
+        show(&title, MOST_ROWS, |heat| (heat.total, heat.own))
     }
 
     fn hypervisor(&mut self, profile: &Profile, paths: &[Path]) -> io::Result<()> {
@@ -188,7 +174,7 @@ impl Report<'_, '_> {
         )?;
         let causes = paths().filter_map(|path| {
             let cause = match path.exit_depth()? {
-                FRAMES => UNKNOWN,
+                exit if exit == path.depths().start => UNKNOWN,
                 exit => labels.text_at(path, exit - 1),
             };
             let [vm, process] = [VM, PROCESS].map(|depth| labels.text_at(path, depth));
@@ -203,7 +189,6 @@ impl Report<'_, '_> {
 
     fn switches(&mut self, profile: &Profile) -> io::Result<()> {
         let vm = |source| profile.catalog.vm(source, State::Hypervisor).to_owned();
-        let seconds = |nanoseconds: u64| format!("{:.3}s", nanoseconds as f64 / 1e9);
         let vcpus = profile.switches.iter().map(|(&(source, vcpu), totals)| {
             vec![
                 vm(source),
@@ -224,7 +209,13 @@ impl Report<'_, '_> {
             "PREEMPTED",
             "MOVED",
         ];
-        self.table("Where each vCPU's time went", &headings, vcpus, usize::MAX)?;
+        table(
+            self.out,
+            "Where each vCPU's time went",
+            &headings,
+            vcpus,
+            usize::MAX,
+        )?;
 
         let mut sums = BTreeMap::<_, ExitCost>::new();
         for (&(source, _), totals) in &profile.switches {
@@ -247,7 +238,7 @@ impl Report<'_, '_> {
             ]
         });
         let headings = ["TIME", "EXITS", "EACH", "VM", "EXIT"];
-        self.table("What exits cost", &headings, exits, MOST_ROWS)
+        table(self.out, "What exits cost", &headings, exits, MOST_ROWS)
     }
 
     /// A table of the samples summed by key, largest first.
@@ -270,48 +261,12 @@ impl Report<'_, '_> {
                 .chain(key.map(String::from))
                 .collect()
         });
-        self.table(
+        table(
+            self.out,
             title,
             &[&["SHARE", "SAMPLES"], &headings[..]].concat(),
             rows,
             MOST_ROWS,
         )
-    }
-
-    /// Shows up to `most` rows, and nothing at all if there are none.
-    fn table(
-        &mut self,
-        title: &str,
-        headings: &[&str],
-        rows: impl ExactSizeIterator<Item = Vec<String>>,
-        most: usize,
-    ) -> io::Result<()> {
-        match rows.len() {
-            0 => return Ok(()),
-            all if all > most => writeln!(self.out, "\n{title} (first {most} of {all})")?,
-            _ => writeln!(self.out, "\n{title}")?,
-        }
-        let mut lines = vec![Vec::from_iter(
-            headings.iter().map(|&heading| heading.into()),
-        )];
-        lines.extend(
-            rows.take(most)
-                .map(|row| row.iter().map(|cell| shorten(cell, WIDEST_CELL)).collect()),
-        );
-        let widths = Vec::from_iter((0..headings.len()).map(|column| {
-            lines
-                .iter()
-                .map(|line| line[column].len())
-                .fold(0, usize::max)
-        }));
-        for line in &lines {
-            let cells = line.iter().zip(headings).zip(&widths);
-            let padded = String::from_iter(cells.map(|((cell, &heading), &width)| match heading {
-                _ if NUMERIC.contains(&heading) => format!("  {cell:>width$}"),
-                _ => format!("  {cell:width$}"),
-            }));
-            writeln!(self.out, "{}", padded.trim_end())?;
-        }
-        Ok(())
     }
 }

@@ -1,7 +1,9 @@
 //! Splits a stream of bytes into records whose numbers all refer to earlier records.
 
 use super::Error;
-use super::wire::{self, DEEPEST_STACK, MAGIC, Record, SEAL, VERSION};
+use super::wire::{
+    self, DEEPEST_STACK, Detail, MAGIC, MOST_POSITIONS, Record, SEAL, Timed, VERSION,
+};
 
 #[derive(Default)]
 pub(crate) struct Decoder {
@@ -10,6 +12,8 @@ pub(crate) struct Decoder {
     /// Where `rest` lies in the stream.
     offset: u64,
     defined: Defined,
+    /// Of the next sample or wait.
+    detail: Option<Detail>,
     /// Where the End record ends.
     end: Option<u64>,
 }
@@ -70,10 +74,24 @@ impl Decoder {
         match Record::decode(kind, &body[..size]) {
             Ok(None) => {}
             Ok(Some(Record::End)) => self.end = Some(self.offset + used as u64),
-            Ok(Some(record)) if self.defined.admit(&record) => each(record),
+            Ok(Some(record)) if self.defined.admit(&record) => match record {
+                Record::Detail(detail) => self.detail = Some(detail),
+                Record::Sample(sample) => each(Record::Sample(self.complete(sample))),
+                Record::Wait(wait) => each(Record::Wait(self.complete(wait))),
+                other => each(other),
+            },
             _ => return Err(Error::Damaged(self.offset)),
         }
         Ok(used)
+    }
+
+    fn complete(&mut self, mut timed: Timed) -> Timed {
+        let site = &mut timed.site;
+        (site.thread, site.is_host, timed.weight) = match self.detail.take() {
+            Some(detail) => (detail.thread, detail.is_host, detail.weight),
+            None => (None, site.seems_host(), 0),
+        };
+        timed
     }
 }
 
@@ -135,7 +153,15 @@ impl Defined {
                     && frames.iter().all(|&frame| frame < self.frames)
                     && count(&mut self.stacks)
             }
-            Record::Sample(_, site) => {
+            Record::Lines(frame, positions) => {
+                let mut texts = positions
+                    .iter()
+                    .flat_map(|it| [it.function, it.file])
+                    .flatten();
+                *frame < self.frames && positions.len() <= MOST_POSITIONS && texts.all(is_text)
+            }
+            Record::Detail(detail) => detail.thread.is_none_or(is_text),
+            Record::Sample(Timed { site, .. }) | Record::Wait(Timed { site, .. }) => {
                 site.source < self.sources
                     && site.stack < self.stacks
                     && is_text(site.comm)

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use super::wire::{Frame, Record, Site};
+use super::wire::{Frame, Position, Record, Site, Timed};
 use super::{Decoder, Error, FrameId, ObjectId, SourceId, Writer};
 use crate::inert;
 
@@ -27,6 +27,18 @@ impl Merger {
         into: &mut Writer<W>,
     ) -> Result<Vec<String>, Error> {
         let mut notes = Vec::new();
+        let renumbered = |timed: Timed, sources: &[SourceId], texts: &[u32], stacks: &[u32]| {
+            let (site, text) = (timed.site, |text| texts[text as usize]);
+            let site = Site {
+                source: sources[site.source as usize].0,
+                comm: text(site.comm),
+                exit: site.exit.map(text),
+                thread: site.thread.map(text),
+                stack: stacks[site.stack as usize],
+                ..site
+            };
+            Timed { site, ..timed }
+        };
         self.decoder.feed(bytes, |record| match record {
             Record::Source(source) => self.sources.push(into.source(&source)),
             Record::Object(object) => self.objects.push(into.object(&object)),
@@ -43,15 +55,20 @@ impl Merger {
                     .collect();
                 self.stacks.push(into.stack(&frames));
             }
-            Record::Sample(time, site) => {
-                let site = Site {
-                    source: self.sources[site.source as usize].0,
-                    comm: self.texts[site.comm as usize],
-                    exit: site.exit.map(|exit| self.texts[exit as usize]),
-                    stack: self.stacks[site.stack as usize],
-                    ..site
-                };
-                into.numbered_sample(time, site);
+            Record::Lines(frame, positions) => {
+                let text = |text| self.texts[text as usize];
+                let positions = positions.into_iter().map(|position| Position {
+                    function: position.function.map(text),
+                    file: position.file.map(text),
+                    ..position
+                });
+                into.numbered_lines(self.frames[frame as usize], positions.collect());
+            }
+            Record::Sample(sample) => {
+                into.numbered_sample(renumbered(sample, &self.sources, &self.texts, &self.stacks))
+            }
+            Record::Wait(wait) => {
+                into.numbered_wait(renumbered(wait, &self.sources, &self.texts, &self.stacks))
             }
             Record::Lost(lost) => {
                 into.lost(self.sources[lost.source as usize], lost.count, lost.why)
@@ -63,7 +80,7 @@ impl Merger {
             Record::Switches(source, vcpu, totals) => {
                 into.switches(self.sources[source as usize], vcpu, totals)
             }
-            Record::End => {}
+            Record::End | Record::Detail(_) => {}
         })?;
         Ok(notes)
     }

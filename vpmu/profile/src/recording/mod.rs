@@ -6,6 +6,7 @@ pub(crate) mod wire;
 mod writer;
 
 use std::io;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -69,6 +70,15 @@ impl Object {
         self.path.rsplit('/').next().unwrap_or_default()
     }
 
+    /// Where this machine may have it too. Only a file of the same build is ever used.
+    pub(crate) fn own_path(&self) -> Option<PathBuf> {
+        self.path.starts_with('/').then(|| self.path.clone().into())
+    }
+
+    pub(crate) fn is_in_user_mode(&self) -> bool {
+        matches!(self.layer, Layer::GuestUser | Layer::HostUser)
+    }
+
     pub(crate) fn is_kernel_image(&self) -> bool {
         self.path == "[kernel]"
     }
@@ -110,4 +120,13 @@ pub struct Sample<'a> {
     pub exit: Option<&'a str>,
     /// The stack, outermost first. It may be empty.
     pub frames: &'a [FrameId],
+}
+
+/// The thread of a [`Sample`].
+#[derive(Clone, Copy, Debug)]
+pub struct Thread<'a> {
+    /// Its name, if that is known.
+    pub name: Option<&'a str>,
+    /// Whether it is the host's, and not a guest's.
+    pub is_host: bool,
 }

@@ -15,13 +15,31 @@ pub(super) const VERSION: u32 = 1;
 pub(super) const SEAL: u8 = b'\n';
 /// In bytes. With [`DEEPEST_STACK`], it keeps every payload within its 16-bit size.
 pub(crate) const LONGEST_TEXT: usize = 4096;
-pub(super) const DEEPEST_STACK: usize = 4096;
+pub(crate) const DEEPEST_STACK: usize = 4096;
+/// For one frame: its own function, and those inlined into it.
+pub(crate) const MOST_POSITIONS: usize = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Frame {
     pub(crate) object: u32,
     pub(crate) address: u64,
     pub(crate) name: Option<u32>,
+}
+
+/// Where in the source one of a frame's functions is.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Position {
+    pub(crate) function: Option<u32>,
+    pub(crate) file: Option<u32>,
+    pub(crate) line: u32,
+}
+
+/// More about the next sample or wait. The decoder passes it on as a part of that.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Detail {
+    pub(crate) thread: Option<u32>,
+    pub(crate) is_host: bool,
+    pub(crate) weight: u64,
 }
 
 /// All of a sample but its time: what a profile counts.
@@ -35,6 +53,28 @@ pub(crate) struct Site {
     pub(crate) comm: u32,
     pub(crate) exit: Option<u32>,
     pub(crate) stack: u32,
+    /// These two come from its [`Detail`].
+    #[serde(skip)]
+    pub(crate) thread: Option<u32>,
+    #[serde(skip)]
+    pub(crate) is_host: bool,
+}
+
+impl Site {
+    /// Whether its process is the host's, as far as can be told without a [`Detail`].
+    pub(super) fn seems_host(&self) -> bool {
+        self.state == State::Host || self.state == State::Hypervisor && self.vcpu.is_none()
+    }
+}
+
+/// A sample or a wait.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Timed {
+    pub(crate) time: u64,
+    pub(crate) site: Site,
+    /// From its [`Detail`]: a wait's nanoseconds, or a sample's period if that adapts. Otherwise 0.
+    #[serde(skip)]
+    pub(crate) weight: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,12 +92,16 @@ pub(crate) enum Record<'a> {
     Text(&'a str),
     Frame(Frame),
     Stack(Vec<u32>),
-    Sample(u64, Site),
+    Sample(Timed),
     Lost(Lost<'a>),
     Note(&'a str),
     End,
     /// With the source and the vCPU.
     Switches(u32, u16, Switches),
+    /// With the frame. The outermost position is first.
+    Lines(u32, Vec<Position>),
+    Detail(Detail),
+    Wait(Timed),
 }
 
 impl<'a> Record<'a> {
@@ -73,6 +117,9 @@ impl<'a> Record<'a> {
             Self::Note(_) => 8,
             Self::End => 9,
             Self::Switches(..) => 10,
+            Self::Lines(..) => 11,
+            Self::Detail(_) => 12,
+            Self::Wait(_) => 13,
         }
     }
 
@@ -84,12 +131,15 @@ impl<'a> Record<'a> {
             3 => Self::Text(postcard::from_bytes(payload)?),
             4 => Self::Frame(postcard::from_bytes(payload)?),
             5 => Self::Stack(postcard::from_bytes(payload)?),
-            6 => postcard::from_bytes(payload).map(|(time, site)| Self::Sample(time, site))?,
+            6 => Self::Sample(postcard::from_bytes(payload)?),
             7 => Self::Lost(postcard::from_bytes(payload)?),
             8 => Self::Note(postcard::from_bytes(payload)?),
             9 => Self::End,
             10 => postcard::from_bytes(payload)
                 .map(|(source, vcpu, totals)| Self::Switches(source, vcpu, totals))?,
+            11 => postcard::from_bytes(payload).map(|(frame, all)| Self::Lines(frame, all))?,
+            12 => Self::Detail(postcard::from_bytes(payload)?),
+            13 => Self::Wait(postcard::from_bytes(payload)?),
             _ => return Ok(None),
         }))
     }

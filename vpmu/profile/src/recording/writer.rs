@@ -5,8 +5,12 @@ use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 use std::io::{self, Write};
 
-use super::wire::{self, DEEPEST_STACK, Frame, LONGEST_TEXT, Lost, Record, Site};
-use super::{FrameId, Object, ObjectId, Sample, Source, SourceId, Switches};
+use super::wire::{
+    self, DEEPEST_STACK, Detail, Frame, LONGEST_TEXT, Lost, MOST_POSITIONS, Position, Record, Site,
+    Timed,
+};
+use super::{FrameId, Object, ObjectId, Sample, Source, SourceId, Switches, Thread};
+use crate::symbols::Line;
 
 /// Appends to a recording. Records wait in memory until [`flush`](Self::flush).
 ///
@@ -78,9 +82,36 @@ impl<W: Write> Writer<W> {
         })
     }
 
+    /// Says where in the source a frame is, as [`Binary::lines`](crate::symbols::Binary::lines) has it.
+    pub fn lines(&mut self, frame: FrameId, lines: &[Line]) {
+        let positions = Vec::from_iter(lines.iter().take(MOST_POSITIONS).map(|line| Position {
+            function: line.function.as_deref().map(|name| self.text(name)),
+            file: line.file.as_deref().map(|name| self.text(name)),
+            line: line.number,
+        }));
+        self.numbered_lines(frame, positions);
+    }
+
     /// Adds a sample.
     pub fn sample(&mut self, sample: &Sample) {
-        let site = Site {
+        let sample = self.timed(sample, None, 0);
+        self.numbered_sample(sample);
+    }
+
+    /// Adds a sample with its thread, and with its own period if its source's adapts.
+    pub fn thread_sample(&mut self, sample: &Sample, thread: Thread, period: Option<u64>) {
+        let sample = self.timed(sample, Some(thread), period.unwrap_or(0));
+        self.numbered_sample(sample);
+    }
+
+    /// Adds a stretch for which a thread was off the CPU. It starts at the time of `at`.
+    pub fn wait(&mut self, at: &Sample, thread: Thread, nanoseconds: u64) {
+        let wait = self.timed(at, Some(thread), nanoseconds);
+        self.numbered_wait(wait);
+    }
+
+    fn timed(&mut self, sample: &Sample, thread: Option<Thread>, weight: u64) -> Timed {
+        let mut site = Site {
             source: sample.source.0,
             vcpu: sample.vcpu,
             state: sample.state,
@@ -89,8 +120,12 @@ impl<W: Write> Writer<W> {
             comm: self.text(sample.comm),
             exit: sample.exit.map(|exit| self.text(exit)),
             stack: self.stack(sample.frames),
+            thread: thread.and_then(|it| it.name).map(|name| self.text(name)),
+            is_host: false,
         };
-        self.numbered_sample(sample.time, site);
+        site.is_host = thread.map_or(site.seems_host(), |thread| thread.is_host);
+        let time = sample.time;
+        Timed { time, site, weight }
     }
 
     /// Says that `count` samples are missing.
@@ -184,9 +219,32 @@ impl<W: Write> Writer<W> {
         })
     }
 
-    pub(super) fn numbered_sample(&mut self, time: u64, site: Site) {
+    pub(super) fn numbered_lines(&mut self, frame: FrameId, positions: Vec<Position>) {
+        if !positions.is_empty() {
+            self.append(&Record::Lines(frame.0, positions));
+        }
+    }
+
+    pub(super) fn numbered_sample(&mut self, sample: Timed) {
         self.samples += 1;
-        self.append(&Record::Sample(time, site));
+        self.detail(sample);
+        self.append(&Record::Sample(sample));
+    }
+
+    pub(super) fn numbered_wait(&mut self, wait: Timed) {
+        self.detail(wait);
+        self.append(&Record::Wait(wait));
+    }
+
+    fn detail(&mut self, Timed { site, weight, .. }: Timed) {
+        let (thread, is_host) = (site.thread, site.is_host);
+        if (thread, is_host, weight) != (None, site.seems_host(), 0) {
+            self.append(&Record::Detail(Detail {
+                thread,
+                is_host,
+                weight,
+            }));
+        }
     }
 
     fn append(&mut self, record: &Record) {

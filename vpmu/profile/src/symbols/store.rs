@@ -1,32 +1,49 @@
 //! Finds the files that belong to an object.
 
-use std::cell::OnceCell;
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
-use std::path::{Component, Path, PathBuf};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{fs, io};
 
-use super::binary::{Binary, Identity};
-use super::hex;
+use super::binary::{Binary, Depth, Identity};
+use super::folder::{Error, Folder};
+use super::search::{Contents, SYSTEM_DEBUG, Search, by_build_id};
+use super::{hex, image};
 use crate::recording::Object;
 use crate::{Layer, inert};
 
-const SYSTEM_DEBUG: &str = "/usr/lib/debug";
-const MOST_ENTRIES: usize = 100_000;
 const MOST_MISSES: usize = 4096;
+/// Once so many bytes of debug information are in memory, no more is read.
+const MOST_DWARF: usize = 1 << 30;
 
-/// The folder of symbols cannot be read.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot read the symbols folder {}; --symbols takes a folder that holds unstripped programs, debug files or a vmlinux", .folder.display())]
-pub struct Error {
-    folder: PathBuf,
-    source: io::Error,
+/// Opens each file that a guest has under a path.
+type GuestFiles<'a> = &'a dyn Fn(&str) -> Vec<Box<dyn Contents>>;
+/// Fetches the debug file of a build.
+type Server = Box<dyn FnMut(&[u8]) -> Option<PathBuf> + Send>;
+
+/// A program or library on this machine.
+pub(crate) struct CodeFile {
+    pub(crate) path: String,
+    pub(crate) binary: Binary,
+}
+
+/// Whose source lines to read. That takes far longer than their names do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinesOf {
+    /// Nobody's.
+    Nothing,
+    /// All but those in the system's debug files, which will still be there later.
+    OwnFiles,
+    /// All that can be found.
+    Everything,
 }
 
 /// Binaries by ID, each read once.
 pub struct Store {
     folder: Option<Folder>,
+    server: Option<Server>,
+    lines: LinesOf,
     found: HashMap<Vec<u8>, Arc<Binary>>,
+    dwarf_bytes: usize,
     /// Searches that failed. The same build may yet turn up in other places.
     misses: HashSet<(Object, Vec<PathBuf>)>,
     /// The IDs of all objects asked about.
@@ -40,16 +57,44 @@ impl Store {
     pub fn new(folder: Option<&Path>) -> Result<Self, Error> {
         Ok(Self {
             folder: folder.map(Folder::new).transpose()?,
+            server: None,
+            lines: LinesOf::Everything,
             found: HashMap::new(),
+            dwarf_bytes: 0,
             misses: HashSet::new(),
             wanted: HashSet::new(),
             suspects: BTreeMap::new(),
         })
     }
 
+    /// Adds a last resort for programs and libraries: `fetch` takes a build ID, and gives the path
+    /// of its debug file.
+    pub fn set_server(&mut self, fetch: impl FnMut(&[u8]) -> Option<PathBuf> + Send + 'static) {
+        self.server = Some(Box::new(fetch));
+    }
+
+    /// Limits the lines that it reads from now on.
+    pub fn set_lines(&mut self, lines: LinesOf) {
+        self.lines = lines;
+    }
+
+    pub(crate) fn has_folder(&self) -> bool {
+        self.folder.is_some()
+    }
+
     /// Looks for this very build of `object`: at `places`, in the folder, and among the system's
     /// debug files. A stripped binary and its debug file come back as one.
     pub fn find(&mut self, object: &Object, places: &[PathBuf]) -> Option<Arc<Binary>> {
+        self.find_in_guest(object, places, &|_| Vec::new())
+    }
+
+    /// The same, but if the host has no copy it asks `guest` for the files that have a path there.
+    pub fn find_in_guest(
+        &mut self,
+        object: &Object,
+        places: &[PathBuf],
+        guest: GuestFiles,
+    ) -> Option<Arc<Binary>> {
         if let Some(binary) = self.found.get(&object.id) {
             return Some(binary.clone());
         }
@@ -58,7 +103,7 @@ impl Store {
             return None;
         }
         self.expect(object);
-        let Some(binary) = self.search(object, places).map(Arc::new) else {
+        let Some(binary) = self.search(object, places, guest).map(Arc::new) else {
             self.suspect_namesakes(object);
             if self.misses.len() == MOST_MISSES {
                 self.misses.clear();
@@ -87,12 +132,14 @@ impl Store {
         }
     }
 
-    fn search(&self, object: &Object, places: &[PathBuf]) -> Option<Binary> {
-        let mut search = Search {
-            id: object.id.clone(),
-            tried: HashSet::new(),
-            best: None,
+    fn search(&mut self, object: &Object, places: &[PathBuf], guest: GuestFiles) -> Option<Binary> {
+        let has_room = self.dwarf_bytes < MOST_DWARF && self.lines != LinesOf::Nothing;
+        let depth = if has_room {
+            Depth::Everything
+        } else {
+            Depth::AllButDwarf
         };
+        let mut search = Search::new(&object.id, depth);
         search.visit(places.iter().cloned());
         if let Some(folder) = &self.folder {
             search.visit(by_build_id(&folder.path, &search.id));
@@ -104,8 +151,61 @@ impl Store {
                 search.visit(folder.files_of(&search.id));
             }
         }
+        let [_, debug_file] = by_build_id(Path::new(SYSTEM_DEBUG), &search.id);
+        if self.lines == LinesOf::OwnFiles {
+            search.depth = Depth::AllButDwarf;
+        }
         search.visit(by_build_id(Path::new(SYSTEM_DEBUG), &search.id));
-        search.best
+        search.depth = depth;
+        if !search.best.as_ref().is_some_and(Binary::has_unwind_tables) {
+            search.visit_contents(guest(&object.path));
+            if search.lacks_dwarf() {
+                search.visit_contents(guest(&debug_file.to_string_lossy()));
+            }
+        }
+        let mut server = self
+            .server
+            .as_mut()
+            .filter(|_| has_room && object.is_in_user_mode());
+        let mut fetch = |id: &[u8]| server.as_mut()?(id);
+        if search.lacks_dwarf() {
+            search.visit(fetch(&search.id));
+        }
+
+        let mut binary = search.best?;
+        if let Some(dwarf) = &mut binary.dwarf {
+            if let Some((path, id)) = dwarf.link.clone() {
+                let mut paths = vec![search.debug_folder.join(&path)];
+                paths.extend(by_build_id(Path::new(SYSTEM_DEBUG), &id));
+                let within = path.strip_prefix("/").ok().zip(self.folder.as_ref());
+                paths.extend(within.map(|(path, folder)| folder.path.join(path)));
+                (paths.iter().find_map(|path| dwarf.follow_link(path)))
+                    .or_else(|| dwarf.follow_link(&fetch(&id)?));
+            }
+            self.dwarf_bytes += dwarf.size();
+        }
+        Some(binary)
+    }
+
+    /// The file that has the object's code.
+    pub(crate) fn find_code(&self, object: &Object) -> Option<CodeFile> {
+        let in_folder = self
+            .folder
+            .iter()
+            .flat_map(|folder| folder.files_of(&object.id));
+        let own = object.own_path().filter(|_| object.is_in_user_mode())?;
+        [own].into_iter().chain(in_folder).find_map(|path| {
+            Identity::of(&path).filter(|file| file.is(&object.id))?;
+            let binary = Binary::read(&image::open(&path)?, Depth::AllButDwarf)?;
+            let path = path
+                .canonicalize()
+                .ok()?
+                .into_os_string()
+                .into_string()
+                .ok()?;
+            let is_usable = binary.has_unwind_tables() && !path.contains(char::is_control);
+            is_usable.then_some(CodeFile { path, binary })
+        })
     }
 
     fn suspect_namesakes(&mut self, object: &Object) {
@@ -166,113 +266,5 @@ fn has_name_of(path: &Path, object: &Object) -> bool {
         name.starts_with("vmlinux")
     } else {
         name == object.name() || name.strip_suffix(".debug") == Some(object.name())
-    }
-}
-
-/// Where GDB's convention puts the files of a build.
-fn by_build_id(root: &Path, id: &[u8]) -> [PathBuf; 2] {
-    let (first, rest) = id.split_at(1);
-    ["", ".debug"]
-        .map(|suffix| root.join(format!(".build-id/{}/{}{suffix}", hex(first), hex(rest))))
-}
-
-/// Gathers the files of one build until it has both symbols and unwind sections.
-struct Search {
-    id: Vec<u8>,
-    tried: HashSet<PathBuf>,
-    best: Option<Binary>,
-}
-
-impl Search {
-    fn is_over(&self) -> bool {
-        self.best.as_ref().is_some_and(Binary::is_complete)
-    }
-
-    fn visit(&mut self, paths: impl IntoIterator<Item = PathBuf>) {
-        for path in paths {
-            if self.is_over()
-                || self.tried.contains(&path)
-                || !Identity::of(&path).is_some_and(|file| file.is(&self.id))
-            {
-                continue;
-            }
-            // Checked again, as the file may have been replaced meanwhile.
-            let Some(binary) = Binary::open(&path).filter(|file| file.identity().is(&self.id))
-            else {
-                continue;
-            };
-            self.tried.insert(path);
-            self.id = binary.id().into();
-            match &mut self.best {
-                Some(best) => best.absorb(binary),
-                None => self.best = Some(binary),
-            }
-        }
-    }
-}
-
-struct Folder {
-    path: PathBuf,
-    files: OnceCell<Vec<(PathBuf, Identity)>>,
-}
-
-impl Folder {
-    fn new(path: &Path) -> Result<Self, Error> {
-        match fs::read_dir(path) {
-            Ok(_) => Ok(Self {
-                path: path.into(),
-                files: OnceCell::new(),
-            }),
-            Err(source) => Err(Error {
-                folder: path.into(),
-                source,
-            }),
-        }
-    }
-
-    /// Where the object would be if this were a copy of its root. A guest's `..` leads nowhere.
-    fn as_root(&self, object: &Object) -> PathBuf {
-        let parts = Path::new(&object.path).components();
-        let names = parts.filter(|part| matches!(part, Component::Normal(_)));
-        self.path.components().chain(names).collect()
-    }
-
-    fn files_of(&self, id: &[u8]) -> Vec<PathBuf> {
-        let files = self.files().iter().filter(|(_, file)| file.is(id));
-        files.map(|(path, _)| path.clone()).collect()
-    }
-
-    fn files(&self) -> &[(PathBuf, Identity)] {
-        self.files.get_or_init(|| self.walk())
-    }
-
-    /// Every ELF file, shallowest first. Links to folders are not followed, so there are no loops.
-    fn walk(&self) -> Vec<(PathBuf, Identity)> {
-        let mut files = Vec::new();
-        let mut folders = VecDeque::from([self.path.clone()]);
-        let mut entries = 0;
-        while let Some(folder) = folders.pop_front() {
-            for entry in fs::read_dir(folder)
-                .into_iter()
-                .flatten()
-                .map_while(Result::ok)
-            {
-                entries += 1;
-                if entries > MOST_ENTRIES {
-                    log::warn!(
-                        "searched only the first {MOST_ENTRIES} files of {}; give --symbols a smaller folder",
-                        self.path.display()
-                    );
-                    return files;
-                }
-                let path = entry.path();
-                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                    folders.push_back(path);
-                } else if let Some(identity) = Identity::of(&path) {
-                    files.push((path, identity));
-                }
-            }
-        }
-        files
     }
 }

@@ -115,7 +115,7 @@ impl Table {
 }
 
 /// Leaves out Rust's hashes and C++'s parameters, as perf does.
-fn demangle(name: &str) -> String {
+pub(super) fn demangle(name: &str) -> String {
     let mut plain = Capped::default();
     let is_done = match rustc_demangle::try_demangle(name) {
         Ok(rust) => write!(plain, "{rust:#}").is_ok(),

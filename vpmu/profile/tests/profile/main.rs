@@ -1,8 +1,11 @@
-//! Tests of the crate through its public interface. They need gcc, binutils, perf and pprof.
+//! Tests of the crate through its public interface. They need gcc, binutils, dwz, xz, perf and Go.
 
 #![cfg(test)]
 
+mod detail;
 mod export;
+mod firefox;
+mod lines;
 mod recording;
 mod symbols;
 mod tools;

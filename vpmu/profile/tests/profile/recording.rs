@@ -13,7 +13,7 @@ const SAMPLE: u16 = 6;
 const CAVEATS: [&str; 2] = ["lost 1 sample of web: the ring was full", "no BTF"];
 
 /// Each record's kind and payload, and where it ends.
-fn records(recording: &[u8]) -> Vec<(u16, &[u8], usize)> {
+pub(crate) fn records(recording: &[u8]) -> Vec<(u16, &[u8], usize)> {
     let word = |at: usize| u16::from_le_bytes([recording[at], recording[at + 1]]);
     let (mut records, mut start) = (Vec::new(), HEADER);
     while start < recording.len() {
@@ -24,7 +24,7 @@ fn records(recording: &[u8]) -> Vec<(u16, &[u8], usize)> {
     records
 }
 
-fn record(kind: u16, payload: &[u8]) -> Vec<u8> {
+pub(crate) fn record(kind: u16, payload: &[u8]) -> Vec<u8> {
     [
         &kind.to_le_bytes(),
         &(payload.len() as u16).to_le_bytes(),

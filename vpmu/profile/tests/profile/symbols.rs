@@ -37,10 +37,10 @@ label:
 const NAMES: [Option<&str>; 5] = [Some("first"), Some("hidden"), None, Some("label"), None];
 
 /// A scratch folder that has `p.s`, and in which `link` makes a library of it.
-struct Workshop(TempDir);
+pub(crate) struct Workshop(TempDir);
 
 impl Workshop {
-    fn new(script: &str) -> Self {
+    pub(crate) fn new(script: &str) -> Self {
         let folder = TempDir::new().unwrap();
         fs::write(folder.path().join("p.s"), PROGRAM).unwrap();
         let script =
@@ -51,7 +51,7 @@ impl Workshop {
         Self(folder)
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
 

@@ -63,7 +63,12 @@ pub(super) fn record(
     mut is_enough: impl FnMut() -> bool + Send,
 ) -> anyhow::Result<Samples> {
     let mut file = File::from(memfd_create("recording", MFdFlags::MFD_CLOEXEC)?);
-    let session = Session::of_vm(&guest.name, sampling, file.try_clone()?, record::warn)?;
+    let session = Session::of_vm(
+        &guest.name,
+        sampling.into(),
+        file.try_clone()?,
+        record::warn,
+    )?;
     thread::scope(|scope| {
         let work = scope.spawn(|| {
             loop {

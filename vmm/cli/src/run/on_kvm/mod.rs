@@ -15,7 +15,7 @@ use std::{iter, thread};
 
 use tallyvm_images::init;
 use tallyvm_images::session::{self, Outcome, Plan, Session};
-use tallyvm_machine::control::{Answer, Client, Request};
+use tallyvm_machine::control::{Answer, AnyRequest, Client};
 use tallyvm_machine::{Config, Exit, Extras, Handle, LastBranch, Machine, OnLoss, Share};
 use tallyvm_share::{Export, Server};
 use vpmu_lease::Lease;
@@ -345,7 +345,7 @@ impl Running for WithSession {
         self.vm.observe()
     }
 
-    fn profile(&self, request: Request, client: Client) -> anyhow::Result<Answer> {
+    fn profile(&self, request: AnyRequest, client: Client) -> anyhow::Result<Answer> {
         self.vm.answer(request, client)
     }
 

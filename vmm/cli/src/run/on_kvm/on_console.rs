@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use tallyvm_images::session::Outcome;
-use tallyvm_machine::control::{Answer, Client, Request};
+use tallyvm_machine::control::{Answer, AnyRequest, Client};
 use tallyvm_machine::{Config, Exit, Handle};
 
 use super::{End, Event, Run, duplicate};
@@ -145,7 +145,7 @@ impl Running for OnConsole {
         self.vm.observe()
     }
 
-    fn profile(&self, request: Request, client: Client) -> anyhow::Result<Answer> {
+    fn profile(&self, request: AnyRequest, client: Client) -> anyhow::Result<Answer> {
         self.vm.answer(request, client)
     }
 

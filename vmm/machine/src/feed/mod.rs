@@ -4,30 +4,36 @@
 //! hangs up is detached. Samples go in batches, since waking the threads that pass one on costs
 //! twice as much as taking it.
 
-use std::io::{Read, Write};
+mod files;
+mod outbox;
+mod waits;
+
+use std::io::Read;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use vm_memory::GuestMemoryMmap;
-use vpmu_guest::feed::{Encoder, Item, TimedSample};
-use vpmu_guest::{Findings, Inspector};
+use vpmu_guest::Inspector;
+use vpmu_guest::feed::Entry;
 use vpmu_kvm::VmPmu;
 use vpmu_lease::Introspect;
 
 use crate::error::Result;
 use crate::requests::{Mailbox, VcpuRequest};
 use crate::sampling::Outlet;
+use crate::sync::lock;
+pub use files::GuestFiles;
+use outbox::Outbox;
+use waits::WaitWatch;
 
 const QUEUED_PER_VCPU: usize = 96;
 /// A batch is sent after this time at the latest.
-const BATCH_TIME: Duration = Duration::from_millis(50);
-/// A larger one goes in pieces.
-const BATCH_BYTES: usize = 64 << 10;
+const BATCH_TIME: Duration = Duration::from_millis(200);
 
 /// Opens a machine's feeds.
 #[derive(Default)]
@@ -67,6 +73,8 @@ impl Feeds {
             mailbox.ask(|reply| VcpuRequest::Attach(outlet, reply))?;
         }
         Ok(Feed {
+            memory: memory.clone(),
+            has_waits: false,
             attachment,
             inspector,
             samples,
@@ -94,86 +102,64 @@ impl Drop for Attachment {
 pub struct Feed {
     attachment: Attachment,
     inspector: Arc<Inspector>,
-    samples: Receiver<TimedSample>,
+    memory: GuestMemoryMmap,
+    has_waits: bool,
+    samples: Receiver<Entry>,
     hurried: Receiver<()>,
     pmu: Arc<VmPmu>,
 }
 
 impl Feed {
+    /// Also sends where the guest's threads are off the CPU.
+    pub fn with_waits(self) -> Self {
+        Self {
+            has_waits: true,
+            ..self
+        }
+    }
+
     /// Sends the samples, until the profiler shuts its side down or the machine ends.
     pub fn serve(self, mut profiler: &UnixStream) {
+        let outbox = Mutex::new(Outbox::new(&self.inspector, &self.pmu, profiler));
+        let (attachment, memory) = (self.attachment, self.memory);
+        let watch = self.has_waits.then(|| WaitWatch {
+            vcpu: attachment.vcpus[0].clone(),
+            inspector: &self.inspector,
+            pmu: &self.pmu,
+            memory: &memory,
+            outbox: &outbox,
+        });
         thread::scope(|scope| {
-            let attachment = self.attachment;
             let _ = thread::Builder::new().spawn_scoped(scope, move || {
                 let _ = profiler.read(&mut [0]);
                 drop(attachment);
             });
+            let (go_on, ended) = mpsc::channel();
+            let watcher = watch.map(|watch| {
+                // Recorders leave a thread of this name out of the hypervisor's share.
+                let thread = thread::Builder::new().name("profiler".into());
+                thread.spawn_scoped(scope, move || watch.run(&ended))
+            });
 
-            let mut outbox = Outbox::new(&self.inspector, &self.pmu);
-            let mut next = self.samples.recv().ok();
-            while let Some(sample) = next {
-                outbox.add(sample);
-                next = self.samples.try_recv().ok();
-                if next.is_none() || outbox.bytes.len() >= BATCH_BYTES {
-                    if profiler.write_all(&outbox.bytes).is_err() {
-                        break;
-                    }
-                    outbox.bytes.clear();
+            while let Ok(first) = self.samples.recv() {
+                let mut outbox = lock(&outbox);
+                let mut batch = [first].into_iter().chain(self.samples.try_iter());
+                if (batch
+                    .try_for_each(|entry| outbox.add(entry))
+                    .and_then(|()| outbox.flush()))
+                .is_err()
+                {
+                    break;
                 }
-                if next.is_none() {
-                    let _ = self.hurried.recv_timeout(BATCH_TIME);
-                    next = self.samples.recv().ok();
-                }
+                drop(outbox);
+                let _ = self.hurried.recv_timeout(BATCH_TIME);
             }
+            drop(go_on);
+            drop(watcher.map(|watcher| watcher.map(|thread| thread.join())));
             let _ = profiler.shutdown(Shutdown::Both);
         });
+        drop(outbox);
         drop((self.samples, self.inspector));
         crate::heap::trim();
-    }
-}
-
-/// Encodes samples, each after what a profiler must know to read it.
-struct Outbox<'a> {
-    inspector: &'a Inspector,
-    pmu: &'a VmPmu,
-    encoder: Encoder,
-    bytes: Vec<u8>,
-    has_sent_findings: bool,
-    told_of: Introspect,
-}
-
-impl<'a> Outbox<'a> {
-    fn new(inspector: &'a Inspector, pmu: &'a VmPmu) -> Self {
-        Self {
-            encoder: Encoder::default(),
-            bytes: Vec::new(),
-            has_sent_findings: false,
-            told_of: Introspect::Full,
-            inspector,
-            pmu,
-        }
-    }
-
-    fn add(&mut self, sample: TimedSample) {
-        let mut encode = |item| self.encoder.encode(item, &mut self.bytes);
-        let depth = self.pmu.introspect();
-        if depth < self.told_of {
-            let hidden = match depth {
-                Introspect::None => "stacks",
-                _ => "processes",
-            };
-            let lacks = vec![format!(
-                "its {hidden} are hidden, since its tenant's quota has introspect = {depth}"
-            )];
-            encode(Item::Findings(Findings { linux: None, lacks }));
-            self.told_of = depth;
-        }
-        if !self.has_sent_findings
-            && let Some(findings) = self.inspector.findings()
-        {
-            encode(Item::Findings(findings.clone()));
-            self.has_sent_findings = true;
-        }
-        encode(Item::Sighting(sample));
     }
 }

@@ -1,0 +1,208 @@
+//! Keeps recording under 5% of a VM's instructions, or says that it is not.
+//!
+//! Samples get about 3% of that, and the tracing of exits 1%. The rest is for the recorder's rounds.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use vpmu_profile::State;
+
+use super::plan::Plan;
+use crate::Event;
+
+/// In instructions or cycles. A sample costs about 55,000 instructions.
+const SHORTEST_PERIOD: u64 = 2_000_003;
+/// A recording keeps a period in 32 bits.
+const LONGEST_PERIOD: u64 = 1 << 31;
+/// How many exits may be traced for each shortest period.
+const EXITS_PER_SAMPLE: u64 = 24;
+/// What a vCPU starts with, and can save up.
+const MOST_SAVED_EXITS: i64 = 4096;
+/// Less time on a CPU says too little of the rate.
+const SHORTEST_WINDOW_NS: u64 = 100_000_000;
+/// Fewer could be chance.
+const FEWEST_OWN_SAMPLES: u64 = 10;
+/// Those are about half of the cost, since they leave out the way back into the guest.
+const TOLERABLE_PERCENT: u64 = 3;
+
+/// Chooses one VM's sample period as it runs.
+///
+/// Periods are a power of two apart, so that samples have whole weights, and the period seldom
+/// changes. Each change loses what the events have counted towards their next overflow.
+pub(super) struct Budget {
+    base: u64,
+    frequency: u64,
+    /// Where the frequency puts the period.
+    wanted: u64,
+    /// The resolver raises it, when it finds sampling to cost more than we assume.
+    floor: Arc<AtomicU64>,
+    /// The events and the time on a CPU when the rate was last measured.
+    measured: (u64, u64),
+}
+
+impl Budget {
+    /// `plan` has the period that gives `frequency`, as far as is known.
+    pub(super) fn new(plan: Plan, frequency: u64) -> Self {
+        let base = match plan.event {
+            Event::CYCLES | Event::INSTRUCTIONS => SHORTEST_PERIOD,
+            _ => plan.period.min(LONGEST_PERIOD),
+        };
+        Self {
+            wanted: base,
+            floor: Arc::default(),
+            measured: (0, 0),
+            base,
+            frequency,
+        }
+    }
+
+    pub(super) fn floor(&self) -> Arc<AtomicU64> {
+        self.floor.clone()
+    }
+
+    /// Takes the vCPUs' running totals.
+    pub(super) fn observe(&mut self, events: u64, nanoseconds: u64) {
+        let time = nanoseconds.saturating_sub(self.measured.1);
+        if time >= SHORTEST_WINDOW_NS {
+            let per_second = 1e9 * events.saturating_sub(self.measured.0) as f64 / time as f64;
+            let ideal = (per_second / self.frequency as f64) as u64;
+            if !(self.wanted * 2 / 5..=self.wanted * 8 / 5).contains(&ideal) {
+                self.wanted = self.nearest_step(ideal);
+            }
+            self.measured = (events, nanoseconds);
+        }
+    }
+
+    pub(super) fn period(&self) -> u64 {
+        // An odd period does not keep step with a loop as easily.
+        self.wanted.max(self.step_from(self.floor.load(Relaxed))) | 1
+    }
+
+    /// For samplers whose period stays as it is.
+    pub(super) fn period_near(&self, ideal: u64) -> u64 {
+        self.nearest_step(ideal) | 1
+    }
+
+    fn nearest_step(&self, period: u64) -> u64 {
+        self.step_from(period * 2 / 3)
+    }
+
+    /// The shortest of our periods that is at least this long.
+    fn step_from(&self, period: u64) -> u64 {
+        let mut step = self.base;
+        while step < period && step < LONGEST_PERIOD / 2 {
+            step *= 2;
+        }
+        step
+    }
+
+    /// How many exits a vCPU may trace for each of its samples.
+    pub(super) fn exits_per_sample(&self) -> u64 {
+        EXITS_PER_SAMPLE * (self.period() / self.base)
+    }
+}
+
+/// How many more exits a vCPU may trace.
+pub(super) struct ExitCredit(i64);
+
+impl ExitCredit {
+    pub(super) fn new() -> Self {
+        Self(MOST_SAVED_EXITS)
+    }
+
+    /// Says whether tracing may go on.
+    pub(super) fn settle(&mut self, earned: u64, spent: u64) -> bool {
+        self.0 = (self.0 + earned as i64 - spent as i64).min(MOST_SAVED_EXITS);
+        self.0 > 0
+    }
+}
+
+/// Notices when sampling samples its own work.
+///
+/// From an overflow to its guest sample, a vCPU's thread works for the profiler. So the hypervisor's
+/// further overflows in that time are a sample of the cost.
+#[derive(Default)]
+pub(super) struct Cost {
+    period: u64,
+    samples: u64,
+    own: u64,
+}
+
+impl Cost {
+    /// Takes the states of the overflows that one guest sample answered, in order. Gives the
+    /// percentage that is sampling's own, if that is too much.
+    pub(super) fn add(&mut self, period: u64, states: impl Iterator<Item = State>) -> Option<u64> {
+        if period != self.period {
+            *self = Self {
+                period,
+                ..Self::default()
+            };
+        }
+        for (index, state) in states.enumerate() {
+            self.samples += 1;
+            self.own += u64::from(index > 0 && state == State::Hypervisor);
+        }
+        if self.own < FEWEST_OWN_SAMPLES {
+            return None;
+        }
+        let percent = 100 * std::mem::take(&mut self.own) / std::mem::take(&mut self.samples);
+        (percent >= TOLERABLE_PERCENT).then_some(percent)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_hypervisors_overflows_behind_another_are_our_own() {
+        let mut cost = Cost::default();
+        for _ in 0..10 {
+            assert_eq!(cost.add(1, [State::Hypervisor].into_iter()), None);
+            assert_eq!(
+                cost.add(1, [State::GuestUser, State::GuestKernel].into_iter()),
+                None
+            );
+        }
+        let own = |_| cost.add(1, [State::GuestUser, State::Hypervisor].into_iter());
+        assert_eq!(Vec::from_iter((0..10).filter_map(own)), [20]);
+    }
+
+    #[test]
+    fn the_period_follows_the_rate_but_not_below_what_the_budget_allows() {
+        let plan = Plan {
+            event: Event::CYCLES,
+            period: 10_001,
+        };
+        let (mut budget, mut totals) = (Budget::new(plan, 1000), (0, 0));
+        let mut after = |budget: &mut Budget, events| {
+            totals = (totals.0 + events, totals.1 + 1_000_000_000);
+            budget.observe(totals.0, totals.1);
+            budget.period() / SHORTEST_PERIOD
+        };
+        let rates = [
+            1_000,
+            3_000_000_000,
+            4_000_000_000,
+            3_000_000_000,
+            17_000_000_000,
+            0,
+        ];
+        assert_eq!(
+            rates.map(|events| after(&mut budget, events)),
+            [1, 1, 2, 2, 8, 1]
+        );
+        budget.floor().store(budget.period() + 1, Relaxed);
+        assert_eq!(after(&mut budget, 1_000), 2);
+    }
+
+    #[test]
+    fn a_storm_of_exits_is_traced_for_its_share_of_the_time() {
+        let (mut credit, mut is_on) = (ExitCredit::new(), true);
+        let traced = (0..10_000).filter(|_| {
+            is_on = credit.settle(100, if is_on { 1000 } else { 0 });
+            is_on
+        });
+        assert!((990..=1010).contains(&traced.count()));
+    }
+}

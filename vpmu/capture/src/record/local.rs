@@ -1,0 +1,102 @@
+//! The samplers on the threads of one VM of this host.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use nix::unistd::Pid;
+use vpmu_guest::feed::Decoder;
+
+use super::budget::Budget;
+use super::plan::Plan;
+use super::sampler::{RingRecord, Sampler};
+use crate::Error;
+use crate::exits::Tracepoint;
+use crate::threads::{self, Thread};
+
+/// So many scans in a row may go by the VMM's count of threads alone.
+const MOST_SKIPPED: u8 = 15;
+
+pub(super) struct Local {
+    vmm: Pid,
+    /// That count at the last list, and how many scans have gone without one since.
+    listed: (u64, u8),
+    pub(super) plan: Plan,
+    /// `None` if the period is fixed.
+    pub(super) budget: Option<Budget>,
+    pub(super) decoder: Decoder,
+    pub(super) samplers: HashMap<Pid, Sampler>,
+}
+
+impl Local {
+    /// The samplers are not enabled yet.
+    pub(super) fn open(
+        vmm: Pid,
+        threads: Vec<Thread>,
+        mut plan: Plan,
+        budget: Option<Budget>,
+        exits: Option<&Arc<Tracepoint>>,
+    ) -> Result<Self, Error> {
+        plan.period = budget.as_ref().map_or(plan.period, Budget::period);
+        let mut samplers = HashMap::new();
+        for thread in threads {
+            match Sampler::on_thread(plan, thread, exits) {
+                Err(Error::Gone) => {}
+                sampler => drop(samplers.insert(thread.tid, sampler?)),
+            }
+        }
+        let decoder = Decoder::default();
+        Ok(Self {
+            listed: (0, 0),
+            vmm,
+            plan,
+            budget,
+            decoder,
+            samplers,
+        })
+    }
+
+    /// `None` if they seem to be the same.
+    fn list_threads(&mut self) -> Option<Vec<Thread>> {
+        let (census, (before, skipped)) = (threads::census(self.vmm), self.listed);
+        let is_due = census != before || skipped == MOST_SKIPPED;
+        self.listed = (census, if is_due { 0 } else { skipped + 1 });
+        is_due.then(|| threads::of_vm(self.vmm))
+    }
+
+    /// With `scan`, it also follows the threads that have started or ended, and the rate of events.
+    pub(super) fn drain(&mut self, scan: bool) -> Vec<RingRecord> {
+        let mut catches = Vec::new();
+        let threads = scan.then(|| self.list_threads()).flatten();
+        if let Some(budget) = self.budget.as_mut().filter(|_| scan) {
+            let work = self.samplers.values().filter_map(Sampler::work);
+            let (events, time) = work.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
+            budget.observe(events, time);
+        }
+        let period = self
+            .budget
+            .as_ref()
+            .map_or(self.plan.period, Budget::period);
+        let exits = self.budget.as_ref().map(Budget::exits_per_sample);
+        let has_changed = std::mem::replace(&mut self.plan.period, period) != period;
+        for sampler in self.samplers.values_mut() {
+            sampler.drain(|_| false, exits, &mut catches);
+            if has_changed {
+                sampler.set_period(period);
+            }
+        }
+        let Some(threads) = threads else {
+            return catches;
+        };
+        let has_ended = |tid: &Pid, _: &mut _| threads.iter().all(|thread| thread.tid != *tid);
+        (self.samplers.extract_if(has_ended)).for_each(|(_, sampler)| sampler.close(&mut catches));
+        for thread in threads {
+            if !self.samplers.contains_key(&thread.tid)
+                && let Ok(sampler) = Sampler::on_thread(self.plan, thread, None)
+                && sampler.set_enabled(true).is_ok()
+            {
+                self.samplers.insert(thread.tid, sampler);
+            }
+        }
+        catches
+    }
+}
