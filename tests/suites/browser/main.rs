@@ -176,9 +176,14 @@ fn one_box_has_a_functions_whole_cost() {
 
 fn the_timeline_selects() {
     let mut page = Page::open("");
+    // Both ends lie between two samples, so that a pixel more or less selects the same sixty.
     page.browser
-        .drag("document.querySelector('canvas')", 0.4, 0.1);
-    assert!(page.text("selection").contains(" s to 0."));
+        .drag("document.querySelector('canvas')", 0.4035, 0.103);
+    let selection = page.text("selection");
+    assert!(
+        selection.starts_with("0.20") && selection.contains(" s to 0.80"),
+        "{selection}"
+    );
     assert_eq!(
         (page.widths("save"), page.widths("parse")),
         (vec![], vec![75])
