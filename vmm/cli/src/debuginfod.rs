@@ -8,7 +8,7 @@ use std::{env, io};
 use ureq::tls::TlsConfig;
 use ureq::{Agent, Error};
 
-use vpmu_profile::symbols::build_id_of;
+use vpmu_profile::symbols::{build_id_of, hex};
 
 use crate::text::inert;
 
@@ -68,7 +68,7 @@ impl Client {
     /// The debug file of this build. A server that fails is not asked again.
     pub(crate) fn fetch(&mut self, build: &[u8]) -> Option<PathBuf> {
         let is_right = |path: &Path| build_id_of(path).as_deref() == Some(build);
-        let id = String::from_iter(build.iter().map(|byte| format!("{byte:02x}")));
+        let id = hex(build);
         let path = self.cache.join(&id).join("debuginfo");
         if let Ok(file) = path.metadata() {
             let age = file.modified().ok().and_then(|time| time.elapsed().ok());

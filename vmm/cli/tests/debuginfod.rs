@@ -2,7 +2,9 @@
 
 #![cfg(test)]
 
-use std::fs::{self, File};
+mod recording;
+
+use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::path::Path;
@@ -10,7 +12,7 @@ use std::process::Command;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 
-use vpmu_profile::recording::{Object, Sample, Source, Writer};
+use vpmu_profile::recording::Object;
 use vpmu_profile::symbols::Binary;
 use vpmu_profile::{Layer, State};
 
@@ -43,31 +45,13 @@ fn serve(status: u16, body: Vec<u8>) -> (String, Receiver<String>) {
 /// Records a sample in the library, as a recorder that had no file would. Gives its build ID.
 fn record(folder: &Path) -> String {
     let binary = Binary::open(&folder.join("a")).unwrap();
-    let mut writer = Writer::new(File::create(folder.join("rec")).unwrap());
-    let source = writer.source(&Source {
-        vm: Some("web".into()),
-        event: "cycles".into(),
-        period: 1,
-        emulated: false,
-    });
-    let object = writer.object(&Object {
+    let object = Object {
         layer: Layer::GuestUser,
         path: "/in/the/guest".into(),
         id: binary.id().into(),
-    });
-    let frames = &[writer.frame(object, binary.text().unwrap().start, None)];
-    let state = State::GuestUser;
-    writer.sample(&Sample {
-        source,
-        time: 0,
-        vcpu: Some(0),
-        state,
-        pid: 1,
-        tid: 1,
-        comm: "a",
-        exit: None,
-        frames,
-    });
+    };
+    let frame = (binary.text().unwrap().start, None);
+    let writer = recording::of_one_sample(folder, State::GuestUser, "a", &object, frame);
     writer.finish().unwrap();
     binary
         .id()

@@ -2,12 +2,14 @@
 
 #![cfg(test)]
 
-use std::fs::{self, File};
+mod recording;
+
+use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
-use vpmu_profile::recording::{Object, Sample, Source, Writer};
+use vpmu_profile::recording::Object;
 use vpmu_profile::{Layer, State};
 
 const FOLDED: &str = "web;guest-kernel;shop;schedule 1\n";
@@ -18,31 +20,14 @@ struct Folder(TempDir);
 impl Folder {
     fn new() -> Self {
         let folder = TempDir::new().unwrap();
-        let mut writer = Writer::new(File::create(folder.path().join("rec")).unwrap());
-        let source = writer.source(&Source {
-            vm: Some("web".into()),
-            event: "cycles".into(),
-            period: 1,
-            emulated: false,
-        });
-        let kernel = writer.object(&Object {
+        let kernel = Object {
             layer: Layer::GuestKernel,
             path: "[kernel]".into(),
             id: vec![0xab; 20],
-        });
-        let frames = &[writer.frame(kernel, 0, Some("schedule"))];
-        let state = State::GuestKernel;
-        writer.sample(&Sample {
-            source,
-            time: 0,
-            vcpu: Some(0),
-            state,
-            pid: 1,
-            tid: 1,
-            comm: "shop",
-            exit: None,
-            frames,
-        });
+        };
+        let frame = (0, Some("schedule"));
+        let mut writer =
+            recording::of_one_sample(folder.path(), State::GuestKernel, "shop", &kernel, frame);
         writer.flush().unwrap();
         Self(folder)
     }

@@ -44,6 +44,14 @@ pub struct Query {
     pub length: u32,
 }
 
+impl Query {
+    /// How many bytes answer it, from a file of this size.
+    pub fn length_within(&self, size: u64) -> usize {
+        let most = self.length.min(LONGEST_READ);
+        size.saturating_sub(self.offset).min(most.into()) as usize
+    }
+}
+
 /// `None` if the file was not found.
 pub type Reply = Option<Part>;
 

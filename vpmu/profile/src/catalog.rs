@@ -9,6 +9,8 @@ use crate::recording::{Object, Source};
 use crate::{State, inert, is_suspect};
 
 pub(crate) const UNKNOWN: &str = "[unknown]";
+/// Follows the name of a process of the host's.
+pub(crate) const HOST_MARK: &str = " [host]";
 /// Stands where a VM's name would.
 pub(crate) const NO_VM: &str = "-";
 
@@ -132,7 +134,7 @@ impl Catalog {
     /// A sample's process. One of the host's is marked where it stands among a guest's.
     pub(crate) fn process(&self, comm: u32, state: State, is_host: bool) -> Cow<'_, str> {
         match is_host && state != State::Host {
-            true => format!("{} [host]", self.text(comm)).into(),
+            true => format!("{}{HOST_MARK}", self.text(comm)).into(),
             false => self.text(comm).into(),
         }
     }

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 
 use vpmu_guest::Inspector;
-use vpmu_guest::files::{self, File, LONGEST_READ, Part, Query, Reply};
+use vpmu_guest::files::{self, File, Part, Query, Reply};
 use vpmu_lease::Introspect;
 
 use crate::board::Board;
@@ -33,11 +33,7 @@ impl GuestFiles {
             return self.inspector.read_file(&board.memory, query);
         };
         let disk = lock(board.disks.get(index as usize)?).disk.clone();
-        let length = disk
-            .size
-            .saturating_sub(query.offset)
-            .min(query.length.min(LONGEST_READ).into());
-        let mut bytes = vec![0; length as usize];
+        let mut bytes = vec![0; query.length_within(disk.size)];
         disk.file.read_exact_at(&mut bytes, query.offset).ok()?;
         Some(Part {
             identity: 0,

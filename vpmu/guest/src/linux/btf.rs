@@ -88,6 +88,11 @@ impl<'a> Btf<'a> {
         Some(names.try_fold((0, outermost), descend)?.0)
     }
 
+    /// The same for a member that Linux has renamed or moved.
+    pub(super) fn offset_of_either(&self, new: &str, old: &str) -> Option<u64> {
+        self.offset(new).or_else(|| self.offset(old))
+    }
+
     /// The name of the type or member that `record` starts with.
     fn name(&self, record: &[u8]) -> Option<&'a [u8]> {
         const LONGEST: usize = 256;

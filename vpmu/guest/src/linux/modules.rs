@@ -33,7 +33,6 @@ pub(super) struct Fields {
 
 impl Fields {
     pub(super) fn read(btf: &Btf) -> Option<Self> {
-        let either = |new, old| btf.offset(new).or_else(|| btf.offset(old));
         let orc = || {
             Some([
                 btf.offset("module.arch.num_orcs")?,
@@ -44,8 +43,8 @@ impl Fields {
         Some(Self {
             list: btf.offset("module.list")?,
             name: btf.offset("module.name")?,
-            text: either("module.mem.base", "module.core_layout.base")?,
-            text_size: either("module.mem.size", "module.core_layout.text_size")?,
+            text: btf.offset_of_either("module.mem.base", "module.core_layout.base")?,
+            text_size: btf.offset_of_either("module.mem.size", "module.core_layout.text_size")?,
             kallsyms: btf.offset("module.kallsyms")?,
             symbols: btf.offset("mod_kallsyms.symtab")?,
             symbol_count: btf.offset("mod_kallsyms.num_symtab")?,

@@ -3,7 +3,7 @@
 use super::btf::Btf;
 use super::files::Files;
 use super::trees::in_xarray;
-use crate::files::{LONGEST_READ, Part};
+use crate::files::{Part, Query};
 use crate::reader::{PAGE, Reader};
 
 const OVERLAYFS: u64 = 0x794c_7630;
@@ -39,8 +39,6 @@ type Place = (u64, u64);
 
 impl PageCache {
     pub(super) fn read(btf: &Btf) -> Option<Self> {
-        // Linux 6.8 renamed these.
-        let either = |new, old| btf.offset(new).or_else(|| btf.offset(old));
         Some(Self {
             task_fs: btf.offset("task_struct.fs")?,
             fs_root: btf.offset("fs_struct.root")?,
@@ -48,8 +46,9 @@ impl PageCache {
             pid_level: btf.offset("pid.level")?,
             pid_numbers: btf.offset("pid.numbers.nr")?,
             pid_number_size: btf.size("upid")?,
-            children: either("dentry.d_children", "dentry.d_subdirs")?,
-            sibling: either("dentry.d_sib", "dentry.d_child")?,
+            // Linux 6.8 renamed these two.
+            children: btf.offset_of_either("dentry.d_children", "dentry.d_subdirs")?,
+            sibling: btf.offset_of_either("dentry.d_sib", "dentry.d_child")?,
             hashed: btf.offset("dentry.d_hash.pprev")?,
             inode: btf.offset("dentry.d_inode")?,
             inode_size: btf.size("inode")?,
@@ -132,8 +131,7 @@ impl PageCache {
         reader: &Reader,
         files: &Files,
         cache: u64,
-        offset: u64,
-        length: u32,
+        query: &Query,
     ) -> Option<Part> {
         let size = reader.word(reader.pointer(cache, self.host)?, self.length)?;
         let head = reader.word(cache, files.page_cache_head)?;
@@ -143,14 +141,10 @@ impl PageCache {
             let is_ready = reader.word(folio, 0)? & LOCKED == 0 && further < LARGEST_FOLIO;
             files.contents(reader, folio, further).filter(|_| is_ready)
         };
-        let mut bytes = vec![
-            0;
-            size.saturating_sub(offset)
-                .min(length.min(LONGEST_READ).into()) as usize
-        ];
+        let mut bytes = vec![0; query.length_within(size)];
         let mut done = 0;
         while done < bytes.len()
-            && let at = offset + done as u64
+            && let at = query.offset + done as u64
             && let Some(page) = page(at / PAGE)
         {
             done += page

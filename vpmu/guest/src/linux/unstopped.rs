@@ -78,6 +78,6 @@ impl Linux {
             }
             File::Disk(_) => None,
         };
-        cache.part(reader, &mappings.files, file?, query.offset, query.length)
+        cache.part(reader, &mappings.files, file?, query)
     }
 }

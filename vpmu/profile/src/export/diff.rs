@@ -40,9 +40,7 @@ pub(super) fn write(older: &Profile, newer: &Profile, out: &mut Out) -> io::Resu
         .enumerate()
     {
         writeln!(out, "{name}: {}", profile.title())?;
-        for caveat in profile.caveats() {
-            writeln!(out, "Note: {caveat}")?;
-        }
+        profile.write_caveats(out)?;
         let (labels, paths) = Labels::with_paths(profile);
         for (label, heat) in heats(&labels, &paths) {
             let label = labels.get(label);

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use super::Out;
 use super::paths::{Kind, Labels, Path, ranks, samples, split};
 use crate::Profile;
+use crate::catalog::HOST_MARK;
 
 pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
     let (labels, mut paths) = Labels::with_paths(profile);
@@ -13,7 +14,7 @@ pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
         // Programs match a process's plain name here.
         let unmarked = label
             .text
-            .strip_suffix(" [host]")
+            .strip_suffix(HOST_MARK)
             .filter(|_| label.kind == Kind::Process);
         let word = disarm(unmarked.unwrap_or(&label.text));
         [format!("{word};"), format!("{word} ")]

@@ -120,6 +120,10 @@ impl Profile {
         }
     }
 
+    fn write_caveats(&self, out: &mut Out) -> io::Result<()> {
+        (self.caveats().iter()).try_for_each(|caveat| writeln!(out, "Note: {caveat}"))
+    }
+
     /// What it is of, in a line.
     fn title(&self) -> String {
         let sources = &self.catalog.sources;
@@ -146,6 +150,11 @@ fn buffered(out: &mut dyn Write, write: impl FnOnce(&mut Out) -> io::Result<()>)
     let mut out = Out::with_capacity(1 << 16, out);
     write(&mut out)?;
     out.flush()
+}
+
+/// Whether the event counts nanoseconds.
+fn is_time(event: &str) -> bool {
+    ["cpu-clock", "off-cpu"].contains(&event)
 }
 
 fn seconds(nanoseconds: u64) -> String {

@@ -11,7 +11,7 @@ use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 use indexmap::IndexSet;
 
 use super::paths::{Kind, Labels, Path, STATE, VM};
-use super::{Out, shorten};
+use super::{Out, is_time, shorten};
 use crate::Profile;
 use crate::recording::wire::Frame;
 use crate::symbols::CodeFile;
@@ -329,7 +329,7 @@ impl Bytes {
 
     /// perf takes an event's name from its description, and of this needs only the sample's layout.
     fn attr(&mut self, event: &str) -> &mut Self {
-        let kind = if ["cpu-clock", "off-cpu"].contains(&event) {
+        let kind = if is_time(event) {
             TYPE_SOFTWARE
         } else {
             TYPE_RAW

@@ -8,8 +8,8 @@ use flate2::write::GzEncoder;
 use indexmap::IndexSet;
 use prost::Message;
 
-use super::Out;
 use super::paths::{Labels, Path, STATE, VM, side};
+use super::{Out, is_time};
 use crate::catalog::Place;
 use crate::recording::wire::Site;
 use crate::symbols::hex;
@@ -139,7 +139,7 @@ impl Encoder<'_> {
             piece.sample_types.push(self.pair("samples", "count"));
         }
         for event in self.events.clone() {
-            let unit = if ["cpu-clock", "off-cpu"].contains(&event) {
+            let unit = if is_time(event) {
                 "nanoseconds"
             } else {
                 "count"

@@ -24,9 +24,7 @@ pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
         profile.duration() as f64 / 1e9,
         profile.lost_samples()
     )?;
-    for caveat in profile.caveats() {
-        writeln!(out, "Note: {caveat}")?;
-    }
+    profile.write_caveats(out)?;
     if profile.unread_waits > 0 {
         writeln!(out, "Note: `--off-cpu` shows where its threads waited")?;
     }

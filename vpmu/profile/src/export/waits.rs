@@ -24,9 +24,7 @@ const SCHEDULER: [&str; 4] = [
 pub(super) fn write(profile: &Profile, out: &mut Out) -> io::Result<()> {
     let (labels, paths) = Labels::with_paths(profile);
     writeln!(out, "{}", profile.title())?;
-    for caveat in profile.caveats() {
-        writeln!(out, "Note: {caveat}")?;
-    }
+    profile.write_caveats(out)?;
 
     let mut threads = HashMap::<_, u64>::new();
     for path in &paths {

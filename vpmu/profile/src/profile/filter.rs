@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::{Event, Profile};
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, HOST_MARK};
 use crate::recording::wire::Site;
 use crate::{State, inert};
 
@@ -72,7 +72,7 @@ impl Profile {
         })?;
         self.require("state", filter.state, |_, site| site.state.name().into())?;
         // It may have been copied from a report.
-        let comm = (filter.comm.as_deref()).map(|comm| comm.trim_end_matches(" [host]"));
+        let comm = (filter.comm.as_deref()).map(|comm| comm.trim_end_matches(HOST_MARK));
         self.require("process name", comm, |catalog, site| {
             catalog.text(site.comm).into()
         })

@@ -21,6 +21,6 @@ pub use store::{LinesOf, Store};
 pub use vpmu_base::elf::{Head, build_id_in_notes};
 
 /// An ID as `file` and `readelf` show it.
-pub(crate) fn hex(id: &[u8]) -> String {
+pub fn hex(id: &[u8]) -> String {
     id.iter().map(|byte| format!("{byte:02x}")).collect()
 }

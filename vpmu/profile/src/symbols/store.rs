@@ -151,11 +151,11 @@ impl Store {
                 search.visit(folder.files_of(&search.id));
             }
         }
-        let [_, debug_file] = by_build_id(Path::new(SYSTEM_DEBUG), &search.id);
+        let [file, debug_file] = by_build_id(Path::new(SYSTEM_DEBUG), &search.id);
         if self.lines == LinesOf::OwnFiles {
             search.depth = Depth::AllButDwarf;
         }
-        search.visit(by_build_id(Path::new(SYSTEM_DEBUG), &search.id));
+        search.visit([file, debug_file.clone()]);
         search.depth = depth;
         if !search.best.as_ref().is_some_and(Binary::has_unwind_tables) {
             search.visit_contents(guest(&object.path));
