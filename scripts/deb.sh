@@ -17,7 +17,7 @@ doc=$root/usr/share/doc/tallyvm
 install -D -s "$binary" "$root/usr/bin/tallyvm"
 "$binary" manuals "$root/usr/share"
 gzip -9n "$root"/usr/share/man/man1/*
-install -D -m 644 -t "$root/lib/systemd/system" dist/tallyvm-broker.service
+install -D -m 644 -t "$root/lib/systemd/system" dist/*.service
 install -D -m 644 -t "$root/lib/udev/rules.d" host-kmod/60-vpmu-host.rules
 install -D -m 644 -t "$root/usr/include/linux" ./*-kmod/include/uapi/linux/*.h
 install -D -m 644 -t "$doc/docs" docs/*

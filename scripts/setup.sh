@@ -80,11 +80,11 @@ unpack_servers() {
 }
 
 make_debian_root() {
-    if [ -f "$tools/debian.img" ] || ! grep -qx 'VERSION_CODENAME=bookworm' /etc/os-release; then
+    if [ -f "$tools/debian.img" ] && [ -f "$tools/debian.qcow2" ] || ! grep -qx 'VERSION_CODENAME=bookworm' /etc/os-release; then
         return 0
     fi
     say "making a Debian root with debootstrap"
-    as_root rm -rf "$tools/debian" "$tools/debian.partial"
+    as_root rm -rf "$tools/debian" "$tools"/debian.*
     as_root "$scripts/debian-root.sh" "$(realpath "$tools")/debian"
 }
 
@@ -125,7 +125,7 @@ build)
     install_rust
     ;;
 check)
-    install_packages "$build_packages dwz gcc-multilib shellcheck sparse xz-utils $(perf_package) $(pprof_package)"
+    install_packages "$build_packages dwz e2fsprogs gcc-multilib qemu-utils shellcheck sparse xz-utils $(perf_package) $(pprof_package)"
     install_rust
     install_linters
     ;;
@@ -135,12 +135,13 @@ demo)
     ;;
 test)
     command -v node >/dev/null || install_packages nodejs
-    install_packages "$(perf_package) $(pprof_package) bsdutils busybox-static chromium e2fsprogs
-        fdisk gdb iproute2 kmod likwid openssl rr util-linux $lab_packages"
+    install_packages "$(perf_package) $(pprof_package) bsdutils busybox-static chromium curl e2fsprogs
+        fdisk gdb iproute2 kmod likwid openssl passt python3-jsonschema qemu-utils rr util-linux $lab_packages"
     unpack_servers
     ;;
 hosts)
-    install_packages "bc bison bolt-19 dwarves flex libelf-dev llvm-14 valgrind"
+    install_packages "bc bison bolt-19 debootstrap dwarves flex libelf-dev llvm-14 valgrind"
+    make_debian_root
     "$scripts/frame-pointer-kernel.sh" -j"$(nproc)"
     ;;
 bench)
@@ -151,6 +152,7 @@ soak)
     make_debian_root
     ;;
 fuzz)
+    install_packages "e2fsprogs qemu-utils"
     cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
     ;;
 *)

@@ -14,7 +14,7 @@ const BARE_METAL: &str = "-static -m32 -ffreestanding -nostdlib -fno-pic -fno-st
     -fno-omit-frame-pointer -mgeneral-regs-only -Wl,-Ttext-segment=0x100000,--build-id=none";
 
 /// A source with `$` in front is generated.
-const WORKLOADS: [(&str, &str, &str); 36] = [
+const WORKLOADS: [(&str, &str, &str); 37] = [
     ("loop", "loop.S", NO_LIBC),
     ("pair", "pair.S", NO_LIBC),
     ("mix", "mix.S", NO_LIBC),
@@ -70,6 +70,7 @@ const WORKLOADS: [(&str, &str, &str); 36] = [
     ("service", "service.cc -lstdc++", "-g"),
     ("generator", "generator.c", "-fno-omit-frame-pointer"),
     ("odd-frames", "odd-frames.S", ""),
+    ("unnamed", "unnamed.c", STATIC),
     ("bursts", "bursts.c", STATIC),
 ];
 

@@ -35,6 +35,7 @@ pub mod kmod;
 pub mod lab;
 pub mod layout;
 pub mod modules_disk;
+pub mod modules_index;
 mod progress;
 pub mod session;
 pub mod suite;

@@ -62,7 +62,7 @@ pub fn build(cache: &Cache, kernel: &Kernel) -> Result<Option<PathBuf>, Error> {
 }
 
 /// These are not on an ordinary user's `PATH`.
-fn program(name: &'static str) -> Result<Command, Error> {
+pub(crate) fn program(name: &'static str) -> Result<Command, Error> {
     let for_root = ["/usr/sbin", "/sbin"].map(|folder| Path::new(folder).join(name));
     let found = tool::find(name).or_else(|| for_root.into_iter().find(|path| path.is_file()));
     found.map(Command::new).ok_or(Error::NoTool(name))

@@ -4,6 +4,7 @@
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::fs::File;
+use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixDatagram;
@@ -16,10 +17,11 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
+use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, Gid, Pid, Uid};
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::session::User;
+use crate::session::frame::Launch;
 use crate::session::terminal::WindowSize;
 
 /// Has `signal` sent to the child when the thread that spawns it ends, however that comes about.
@@ -51,8 +53,24 @@ pub(crate) fn duplicate(event: &EventFd) -> io::Result<OwnedFd> {
     unsafe { BorrowedFd::borrow_raw(event.as_raw_fd()) }.try_clone_to_owned()
 }
 
-/// Runs the child as `user` in a new session, which `terminal` controls.
-pub(crate) fn log_in(command: &mut Command, user: &User, terminal: Option<File>) {
+/// The soft and the hard limit on each resource that the kernel has, by its number.
+pub(crate) fn resource_limits() -> Vec<[u64; 2]> {
+    let limit = |resource| {
+        let mut limit = libc::rlimit {
+            rlim_cur: 0,
+            rlim_max: 0,
+        };
+        // SAFETY: the call writes one `rlimit`.
+        let is_known = unsafe { libc::getrlimit(resource, &mut limit) } == 0;
+        is_known.then_some([limit.rlim_cur, limit.rlim_max])
+    };
+    (0..).map_while(limit).collect()
+}
+
+/// Runs the child as `launch` says, in a new session which `terminal` controls.
+pub(crate) fn log_in(command: &mut Command, launch: &Launch, terminal: Option<File>) {
+    let (user, limits) = (&launch.plan.user, launch.setup.limits.clone());
+    let mask = Mode::from_bits_truncate(launch.plan.umask);
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let groups: Vec<_> = user.groups.iter().copied().map(Gid::from_raw).collect();
     let enter = move || {
@@ -61,20 +79,39 @@ pub(crate) fn log_in(command: &mut Command, user: &User, terminal: Option<File>)
             // SAFETY: TIOCSCTTY takes an integer.
             Errno::result(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSCTTY, 0) })?;
         }
+        for (resource, &[rlim_cur, rlim_max]) in (0..).zip(&limits) {
+            // SAFETY: the call reads one `rlimit`. An older kernel may not know the resource.
+            unsafe { libc::setrlimit(resource, &libc::rlimit { rlim_cur, rlim_max }) };
+        }
+        umask(mask);
         unistd::setgroups(&groups)?;
         unistd::setgid(gid)?;
         Ok(unistd::setuid(uid)?)
     };
-    // SAFETY: `enter` only makes system calls; `groups` was allocated before the fork.
+    // SAFETY: `enter` only makes system calls; `groups` and `limits` were allocated before the fork.
     unsafe { command.pre_exec(enter) };
 }
 
-/// Reaps any child. Unlike nix's `wait`, this copes with death by a real-time signal.
-pub(crate) fn wait_any() -> io::Result<(Pid, ExitStatus)> {
+/// Waits until any child has ended, and leaves it to be reaped.
+pub(crate) fn await_child() -> io::Result<()> {
+    // SAFETY: all zeroes is a valid `siginfo_t`, and a valid place for the result.
+    Errno::result(unsafe {
+        libc::waitid(
+            libc::P_ALL,
+            0,
+            &mut mem::zeroed(),
+            libc::WEXITED | libc::WNOWAIT,
+        )
+    })?;
+    Ok(())
+}
+
+/// Reaps a child that has ended. Unlike nix's `wait`, this copes with death by a real-time signal.
+pub(crate) fn reap() -> Option<(Pid, ExitStatus)> {
     let mut status = 0;
     // SAFETY: `status` is a valid place for the result.
-    let pid = Errno::result(unsafe { libc::wait(&mut status) })?;
-    Ok((Pid::from_raw(pid), ExitStatus::from_raw(status)))
+    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+    (pid > 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status)))
 }
 
 pub(crate) fn is_ignored(signal: c_int) -> bool {
@@ -123,15 +160,55 @@ pub(crate) fn open_pty_slave(master: &File) -> io::Result<File> {
     }
 }
 
-pub(crate) fn raise_loopback() -> io::Result<()> {
-    // Any socket will do for an interface's ioctls.
-    let socket = UnixDatagram::unbound()?;
+fn interface_request(name: &str) -> libc::ifreq {
     // SAFETY: all zeroes is a valid `ifreq`.
     let mut request: libc::ifreq = unsafe { mem::zeroed() };
-    request.ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
-    request.ifr_ifru.ifru_flags = libc::IFF_UP as i16;
-    // SAFETY: SIOCSIFFLAGS reads one `ifreq`.
-    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) })?;
+    let places = request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut();
+    places
+        .zip(name.bytes())
+        .for_each(|(place, byte)| *place = byte.cast_signed());
+    request
+}
+
+pub(crate) fn raise_interface(name: &str) -> io::Result<()> {
+    // Any socket will do for these ioctls.
+    let socket = UnixDatagram::unbound()?;
+    let mut request = interface_request(name);
+    let fd = socket.as_raw_fd();
+    // SAFETY: both calls take one `ifreq`, whose flags the first fills in.
+    unsafe {
+        Errno::result(libc::ioctl(fd, libc::SIOCGIFFLAGS as _, &mut request))?;
+        request.ifr_ifru.ifru_flags |= libc::IFF_UP as i16;
+        Errno::result(libc::ioctl(fd, libc::SIOCSIFFLAGS as _, &request))?;
+    }
+    Ok(())
+}
+
+/// Gives an interface that is up an address in a /24, and the default route.
+pub(crate) fn set_addresses(name: &str, own: Ipv4Addr, gateway: Ipv4Addr) -> io::Result<()> {
+    let socket = std::net::UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+    let address = |address: Ipv4Addr| {
+        let mut sa_data = [0; 14];
+        // After the port.
+        sa_data[2..6].copy_from_slice(&address.octets().map(u8::cast_signed));
+        let sa_family = libc::AF_INET as _;
+        libc::sockaddr { sa_family, sa_data }
+    };
+    let mask = Ipv4Addr::new(255, 255, 255, 0);
+    for (call, value) in [(libc::SIOCSIFADDR, own), (libc::SIOCSIFNETMASK, mask)] {
+        let mut request = interface_request(name);
+        request.ifr_ifru.ifru_addr = address(value);
+        // SAFETY: both calls read one `ifreq`.
+        Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), call as _, &request) })?;
+    }
+    let any = address(Ipv4Addr::UNSPECIFIED);
+    // SAFETY: all zeroes is a valid `rtentry`, and SIOCADDRT reads one.
+    Errno::result(unsafe {
+        let mut route: libc::rtentry = mem::zeroed();
+        (route.rt_dst, route.rt_genmask, route.rt_gateway) = (any, any, address(gateway));
+        route.rt_flags = libc::RTF_UP | libc::RTF_GATEWAY;
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCADDRT as _, &route)
+    })?;
     Ok(())
 }
 

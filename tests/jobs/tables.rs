@@ -14,6 +14,9 @@ pub(crate) const TEST: &[Job] = &[
         "pmu_host user:: ending:: no_vpmu:: losses:: profiler:: --skip reserved --skip outnumber \
          --skip stay_apart --skip undisturbed --skip starved",
     ]),
+    Job::new("service", "pmu", 3, &[
+        "service --skip debian:: --skip restored_guest --skip past_loss --skip ephemeral_guests",
+    ]),
     Job::new("profiling", "pmu", 2, &["profiling 6.12::the_service 6.12::generated go_has"]),
     Job::new("tenants", "pmu", 5, &[
         "tenants --skip named_root --skip after_a_panic --skip go_along --skip paravirt_counts_on \
@@ -73,6 +76,9 @@ pub(crate) const TEST_HOSTS: &[Job] = &[
     Job::new("pmu", "pmu", 25, &["pmu_host", "any_host"]),
     Job::new("profiling", "pmu", 10, &["profiling"]),
     Job::new("tiger-profiling", "intel=tiger-lake", 10, &["profiling 6.12::"]),
+    Job::new("service", "pmu", 10, &["service"]),
+    Job::new("service-7-kmod", "7+kmod", 6, &["service --skip debian::"]),
+    Job::new("tiger-service", "intel=tiger-lake", 10, &["service api:: network:: detached::"]),
     Job::new("quotas", "pmu", 10, &["quotas"]),
     Job::new("tenants", "pmu", 10, &["tenants"]),
     Job::new("tenants-kmod", "kmod", 15, WITH_FAST_PATH),

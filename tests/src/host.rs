@@ -28,6 +28,20 @@ pub fn binary() -> PathBuf {
         .into()
 }
 
+/// Where `scripts/setup.sh` keeps what it unpacks and makes for the tests.
+pub fn tools() -> PathBuf {
+    binary().parent().unwrap().with_file_name("tools")
+}
+
+/// A program that is unpacked there, or else the one on the `PATH`.
+pub fn tool(name: &str) -> String {
+    let unpacked = tools().join("usr/bin").join(name);
+    if unpacked.exists() {
+        return unpacked.display().to_string();
+    }
+    sh(&format!("command -v {name}")).trim().into()
+}
+
 /// A shell that runs `script`, with the binary under test and the workloads on its `PATH`.
 pub fn shell(script: &str) -> Command {
     let inherited = env::var_os("PATH").unwrap_or_default();
@@ -296,11 +310,47 @@ impl Nobody {
         Self(folder)
     }
 
+    /// The folder of the copies.
+    pub fn folder(&self) -> &Path {
+        self.0.path()
+    }
+
     /// A script that runs `tallyvm` there, as that user.
     pub fn tallyvm(&self, words: &str) -> String {
+        self.run(&format!("./tallyvm {words}"))
+    }
+
+    /// The same for any command.
+    pub fn run(&self, command: &str) -> String {
         let path = self.0.path().display();
-        format!(
-            "cd {path}; setpriv --reuid nobody --regid nogroup --clear-groups ./tallyvm {words}"
-        )
+        format!("cd {path}; setpriv --reuid nobody --regid nogroup --clear-groups {command}")
+    }
+}
+
+/// Our cache, open to `nobody` until this is dropped, since a lab can fetch no kernel. For labs only.
+pub struct LentCache(PathBuf);
+
+impl LentCache {
+    /// Opens it.
+    #[expect(clippy::new_without_default, reason = "it runs a command")]
+    pub fn new() -> Self {
+        let cache = tallyvm_images::Cache::open().unwrap();
+        let path = cache.path().display();
+        sh(&format!(
+            "set -e; mount -t tmpfs -o uid=$(id -u nobody) none {path}/initramfs
+             cd {path}; while [ $PWD != / ]; do chmod o+x .; cd ..; done"
+        ));
+        Self(cache.path().into())
+    }
+
+    /// The setting with which that user's tallyvm finds it.
+    pub fn variable(&self) -> String {
+        format!("XDG_CACHE_HOME={}", self.0.parent().unwrap().display())
+    }
+}
+
+impl Drop for LentCache {
+    fn drop(&mut self) {
+        try_sh(&format!("umount -l {}/initramfs", self.0.display()));
     }
 }

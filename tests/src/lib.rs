@@ -15,6 +15,7 @@ mod kernels;
 pub mod lab;
 pub mod perf;
 pub mod profile;
+pub mod root;
 pub mod stacks;
 mod suite;
 mod vm;

@@ -3,17 +3,21 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::os::fd::OwnedFd;
+use std::io::{self, PipeReader, PipeWriter, Read};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::os::unix::process::ExitStatusExt;
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 use std::sync::Arc;
-use std::{env, io, thread};
+use std::sync::mpsc::Receiver;
+use std::{env, thread};
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{self, Signal};
 use nix::unistd::Pid;
 
+use super::children::Children;
 use super::{Error, Step};
 use crate::session::frame::{Finish, Launch, StreamId, Wiring};
 use crate::session::link::{Link, Reader, Writer, pump};
@@ -37,7 +41,12 @@ impl Streams {
     }
 
     /// Starts to copy each stream, and returns the command's end of each.
-    fn connect(self, launch: &Launch, pty: Option<&Pty>) -> io::Result<BTreeMap<StreamId, File>> {
+    fn connect(
+        self,
+        launch: &Launch,
+        pty: Option<&Pty>,
+        end: &Arc<PipeReader>,
+    ) -> io::Result<BTreeMap<StreamId, File>> {
         let user = &launch.plan.user;
         let mut ends = BTreeMap::new();
         let (theirs, ours) = match pty.filter(|_| launch.wiring.terminal_stdin) {
@@ -53,9 +62,41 @@ impl Streams {
                 None => pipe(user)?,
             };
             ends.insert(stream, theirs);
-            thread::spawn(|| pump(ours, writer));
+            let output = Output {
+                file: ours,
+                end: end.clone(),
+                left: MOST_AFTER_THE_END,
+            };
+            thread::spawn(|| pump(output, writer));
         }
         Ok(ends)
+    }
+}
+
+/// More than a pipe holds, and so all that a command can have left in it.
+const MOST_AFTER_THE_END: usize = 16 << 20;
+
+/// What a command writes. It ends with the command, even if that has left processes behind.
+struct Output {
+    file: File,
+    /// Closes when the command has ended.
+    end: Arc<PipeReader>,
+    left: usize,
+}
+
+impl Read for Output {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        // In this order: whatever was written before the end is then seen with it.
+        let mut both =
+            [self.end.as_fd(), self.file.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        poll(&mut both, PollTimeout::NONE)?;
+        let [has_ended, has_data] = both.map(|fd| fd.any() == Some(true));
+        if !has_data || self.left == 0 {
+            return Ok(0);
+        }
+        let count = self.file.read(buffer)?;
+        self.left = self.left.saturating_sub(count * usize::from(has_ended));
+        Ok(count)
     }
 }
 
@@ -86,13 +127,19 @@ impl Pty {
 }
 
 /// The outer error is ours. The inner one says that the command cannot be executed.
-pub(super) fn spawn(launch: &Launch, streams: Streams) -> Result<io::Result<Running>, Error> {
+pub(super) fn spawn(
+    launch: &Launch,
+    streams: Streams,
+    children: &Children,
+) -> Result<io::Result<Running>, Error> {
     let Launch { plan, wiring, .. } = launch;
     let pty = (wiring.terminal.as_ref())
         .map(|terminal| Pty::open(terminal, &plan.user))
         .transpose()
         .step("open a terminal")?;
-    let ends = (streams.connect(launch, pty.as_ref())).step("make the command's pipes")?;
+    let (end, lifetime) = io::pipe().step("make the command's pipes")?;
+    let ends =
+        (streams.connect(launch, pty.as_ref(), &end.into())).step("make the command's pipes")?;
     let copy = |file: &File| file.try_clone().step("duplicate a stream");
 
     let Some((program, arguments)) = plan.command.split_first() else {
@@ -107,12 +154,17 @@ pub(super) fn spawn(launch: &Launch, streams: Streams) -> Result<io::Result<Runn
         .stdout(copy(&ends[&wiring.stdout])?)
         .stderr(copy(&ends[&wiring.stderr])?);
     let terminal = pty.as_ref().map(|pty| copy(&pty.slave)).transpose()?;
-    sys::log_in(&mut command, &plan.user, terminal);
-    Ok(match command.spawn() {
-        Ok(child) => {
-            let pid = Pid::from_raw(child.id().cast_signed());
-            Ok(Running { pid, pty })
-        }
+    if plan.cwd.is_dir() {
+        command.current_dir(&plan.cwd);
+    }
+    sys::log_in(&mut command, launch, terminal);
+    Ok(match children.spawn(&mut command) {
+        Ok((pid, status)) => Ok(Running {
+            pid,
+            pty,
+            status,
+            _lifetime: lifetime,
+        }),
         // execvp reports a folder on the PATH that it may not search; a shell says "not found".
         Err(_) if is_absent(program, plan) => Err(Errno::ENOENT.into()),
         Err(error) => Err(error),
@@ -126,8 +178,10 @@ fn is_absent(program: &OsStr, plan: &Plan) -> bool {
 
 /// The command, which leads a session and a process group of its own.
 pub(super) struct Running {
-    pid: Pid,
+    pub(super) pid: Pid,
     pty: Option<Pty>,
+    status: Receiver<ExitStatus>,
+    _lifetime: PipeWriter,
 }
 
 impl Running {
@@ -138,15 +192,8 @@ impl Running {
         }
     }
 
-    /// Reaps orphans until the command ends. Then kills the rest, so that the output pipes close.
     pub(super) fn wait(self) -> Result<Finish, Error> {
-        let status = loop {
-            match sys::wait_any().step("wait for the command")? {
-                (pid, status) if pid == self.pid => break status,
-                _ => {}
-            }
-        };
-        let _ = signal::kill(Pid::from_raw(-1), Signal::SIGKILL);
+        let status = (self.status.recv().map_err(io::Error::other)).step("wait for the command")?;
         Ok(match status.signal() {
             Some(signal) => Finish::Signalled(signal as u8),
             None => Finish::Exited(status.code().unwrap_or_default() as u8),
@@ -167,6 +214,10 @@ impl Remote {
             Signal::SIGINT | Signal::SIGQUIT => signal::killpg(self.pid, signal),
             _ => signal::kill(self.pid, signal),
         });
+    }
+
+    pub(super) fn hang_up(&self) {
+        let _ = signal::killpg(self.pid, Signal::SIGHUP);
     }
 
     pub(super) fn resize(&self, size: WindowSize) {

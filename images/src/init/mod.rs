@@ -1,26 +1,25 @@
-//! The guest's process 1: it builds the guest's world, runs one command and powers off. Or it
+//! The guest's process 1: it builds the guest's world, runs its commands and powers off. Or it
 //! hands over to a disk's own init.
 //!
 //! All that it knows of the VMM is the session's port and the virtio-fs tags.
 
+mod children;
 mod command;
 mod disk;
+mod network;
 mod root;
+mod serve;
 mod system;
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read};
+use std::io;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{env, process, thread};
 
 use nix::sys::reboot::{RebootMode, reboot};
 
-use crate::session::frame::{Finish, Frame, Launch, Message};
-use crate::session::link::Link;
-use crate::session::{PORT_NAME, tunnel};
-use command::{Remote, Streams};
+use crate::session::PORT_NAME;
 pub use disk::check_root;
 pub use root::UnsupportedRoot;
 
@@ -80,7 +79,7 @@ pub fn main() -> ! {
     power_off(if variables.any(is_asked) {
         disk::boot()
     } else {
-        serve()
+        serve_the_port()
     })
 }
 
@@ -95,76 +94,12 @@ fn power_off(result: Result<(), Error>) -> ! {
     process::exit(1)
 }
 
-fn serve() -> Result<(), Error> {
+fn serve_the_port() -> Result<(), Error> {
     system::mount_early()?;
     // If the port works without the module that failed, the host gets to hear about it.
     let modules = system::load_modules().inspect_err(|error| eprintln!("{COMPLAINT}{error}"));
     let port = open_port().step(format_args!("open the port {PORT_NAME}"))?;
-    let link = Link::new(port.try_clone().step("duplicate the port")?);
-    let mut port = BufReader::with_capacity(1 << 16, port);
-
-    // Writing waits for the host to connect, whereas reading would see the end of the file.
-    tell(&link, Message::Hello)?;
-    let launch = match Frame::read(&mut port).step("read the plan")? {
-        Frame::Message(Message::Launch(launch)) => launch,
-        _ => return Err(io::ErrorKind::InvalidData).step("read the plan"),
-    };
-
-    let streams = Streams::new(&link, &launch.wiring);
-    let remote = Arc::new(OnceLock::new());
-    let listener = thread::spawn({
-        let (link, remote) = (link.clone(), remote.clone());
-        move || listen(&link, port, &remote)
-    });
-    let finish = modules
-        .and_then(|()| run(&link, &launch, streams, &remote))
-        .unwrap_or_else(|error| Finish::SetupFailed(error.to_string()));
-    tell(&link, Message::Finished(finish))?;
-
-    // Powering off would discard the output that is still queued, so the host hangs up first.
-    let _ = listener.join();
-    Ok(())
-}
-
-fn run(
-    link: &Link,
-    launch: &Launch,
-    streams: Streams,
-    remote: &OnceLock<Remote>,
-) -> Result<Finish, Error> {
-    system::prepare(launch)?;
-    let running = match command::spawn(launch, streams)? {
-        Ok(running) => running,
-        Err(error) => {
-            let errno = error.raw_os_error().unwrap_or(libc::EINVAL);
-            return Ok(Finish::CannotRun { errno });
-        }
-    };
-    remote.get_or_init(|| running.remote());
-    tell(link, Message::Started)?;
-    let finish = running.wait()?;
-    system::sync(&launch.plan.mounts)?;
-    if launch.plan.is_on_disk {
-        disk::put_away();
-    }
-    Ok(finish)
-}
-
-/// Does as the host says until it hangs up, which ends the guest even in mid-command.
-fn listen(link: &Arc<Link>, port: impl Read, remote: &OnceLock<Remote>) {
-    let result = link.receive(port, |message| match (message, remote.get()) {
-        (Message::Ping, _) => drop(tell(link, Message::Pong)),
-        (Message::Connect { stream, path }, _) => tunnel::serve(link, stream, path),
-        (Message::Signal(signal), Some(remote)) => remote.signal(signal),
-        (Message::Resize(size), Some(remote)) => remote.resize(size),
-        _ => {}
-    });
-    power_off(result.step("read from the port"))
-}
-
-fn tell(link: &Link, message: Message) -> Result<(), Error> {
-    link.send(&Frame::Message(message))
-        .step("write to the port")
+    serve::first(port, modules, |result| power_off(result))
 }
 
 /// Ports and their names arrive some time after their driver has loaded.

@@ -7,8 +7,6 @@ use std::{env, io};
 
 use nix::kmod::{ModuleInitFlags, finit_module};
 use nix::mount::MsFlags;
-use nix::sys::resource::{Resource, setrlimit};
-use nix::sys::stat::{Mode, umask};
 use nix::unistd;
 
 use super::{Error, MODULES, Step};
@@ -25,6 +23,8 @@ const SYSCTLS: [(&str, &str); 3] = [
     ("kernel.kptr_restrict", "0"),
     ("kernel.perf_cpu_time_max_percent", "0"),
 ];
+
+const MOST_FILES: &str = "2147483584";
 
 /// Mounts what it takes to find the port.
 pub(super) fn mount_early() -> Result<(), Error> {
@@ -69,8 +69,19 @@ pub(super) fn prepare(launch: &Launch) -> Result<(), Error> {
             .step(format_args!("make the link {}", link.path.display()))?;
     }
     make_runtime_folder(plan)?;
-    umask(Mode::from_bits_truncate(plan.umask));
+    if let Some(folder) = &launch.setup.modules {
+        show_modules(&folder.to_string_lossy());
+    }
+    (launch.setup.network.iter()).try_for_each(super::network::configure)?;
     env::set_current_dir(&plan.cwd).step(format_args!("enter {}", plan.cwd.display()))
+}
+
+/// A guest that cannot see the folder does without.
+fn show_modules(folder: &str) {
+    if let Ok(kernel) = nix::sys::utsname::uname() {
+        let at = Path::new("/lib/modules").join(kernel.release());
+        let _ = mount(folder, "", &at, MsFlags::MS_BIND, "");
+    }
 }
 
 /// Hands the host whatever is still dirty in the writable shares.
@@ -145,9 +156,9 @@ fn mount_kernel_folders(plan: &Plan) -> Result<(), Error> {
 fn tune(launch: &Launch) -> Result<(), Error> {
     let plan = &launch.plan;
     unistd::sethostname(&plan.hostname).step("set the host name")?;
-    sys::raise_loopback().step("bring up the loopback interface")?;
-    // The limits that systemd gives a login.
-    setrlimit(Resource::RLIMIT_NOFILE, 1024, 512 << 10).step("raise the limit on open files")?;
+    sys::raise_interface("lo").step("bring up the loopback interface")?;
+    // No limit on open files can be higher. systemd sets this too.
+    fs::write("/proc/sys/fs/nr_open", MOST_FILES).step("raise fs.nr_open")?;
 
     // The plan's go first: the sample rate cannot be set once perf_cpu_time_max_percent is 0.
     let path = |name: &str| Path::new("/proc/sys").join(name.replace('.', "/"));
@@ -223,6 +234,11 @@ pub(super) fn mount(
             options,
         )?)
     };
-    (fs::create_dir_all(at).and_then(attach))
-        .step(format_args!("mount {source} on {}", at.display()))
+    // A file may be the mount point.
+    let made = if at.is_file() {
+        Ok(())
+    } else {
+        fs::create_dir_all(at)
+    };
+    (made.and_then(attach)).step(format_args!("mount {source} on {}", at.display()))
 }

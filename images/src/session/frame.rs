@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::terminal::{Terminal, WindowSize};
-use super::{Plan, raw_path};
+use super::{Plan, Setup, raw_path};
 
 pub(crate) const HEADER_SIZE: usize = 12;
 /// Room for a plan with the most arguments and environment that execve(2) takes.
@@ -63,6 +63,7 @@ pub(crate) enum Message {
         #[serde(with = "raw_path")]
         path: PathBuf,
     },
+    Exec(StreamId),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,6 +77,7 @@ pub(crate) enum Finish {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Launch {
     pub(crate) plan: Plan,
+    pub(crate) setup: Setup,
     pub(crate) wiring: Wiring,
     pub(crate) user_rdpmc: bool,
 }
@@ -188,6 +190,7 @@ mod tests {
         };
         Message::Launch(Box::new(Launch {
             plan,
+            setup: Setup::current(),
             wiring,
             user_rdpmc: true,
         }))

@@ -16,11 +16,11 @@ use std::time::{Duration, Instant};
 use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
 
-use super::frame::{Finish, Frame, Launch, Message};
+use super::frame::{Finish, Frame, Launch, Message, StreamId};
 use super::link::Link;
 use super::stdio::Stdio;
 use super::terminal::RawMode;
-use super::{Plan, tunnel};
+use super::{Plan, Setup, tunnel};
 use crate::sys;
 
 /// How many events, or messages for the guest, may be waiting.
@@ -128,10 +128,26 @@ impl Handle {
     /// Fails with `NotConnected` until the command has started, and with the guest's own error if
     /// nothing listens there.
     pub fn connect(&self, path: &Path) -> io::Result<UnixStream> {
-        if !self.started.load(Ordering::Acquire) {
-            return Err(io::ErrorKind::NotConnected.into());
+        let path = path.into();
+        self.open_tunnel(|stream| Message::Connect { stream, path })
+    }
+
+    /// A port for a further [`Session`], whose command runs beside this one's. Of its plan, init
+    /// heeds the command, environment, user and umask, and the folder if the guest has it.
+    pub fn open_session(&self) -> io::Result<UnixStream> {
+        self.open_tunnel(Message::Exec)
+    }
+
+    fn open_tunnel(&self, request: impl FnOnce(StreamId) -> Message) -> io::Result<UnixStream> {
+        match self.has_started() {
+            true => tunnel::open(&self.link, request),
+            false => Err(io::ErrorKind::NotConnected.into()),
         }
-        tunnel::open(&self.link, path)
+    }
+
+    /// Whether the command has started.
+    pub fn has_started(&self) -> bool {
+        self.started.load(Ordering::Acquire)
     }
 
     /// Ends the session at once, with [`Outcome::Cancelled`].
@@ -156,6 +172,7 @@ pub struct Session {
     events: Receiver<Event>,
     signals: signal_hook::iterator::Handle,
     deadline: Option<Instant>,
+    setup: Setup,
 }
 
 impl Session {
@@ -177,6 +194,7 @@ impl Session {
             events,
             signals,
             deadline: None,
+            setup: Setup::current(),
         })
     }
 
@@ -188,6 +206,11 @@ impl Session {
     /// Ends the session with [`Outcome::TimedOut`] when `timeout` has passed from now.
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.deadline = Instant::now().checked_add(timeout);
+    }
+
+    /// Replaces [`Setup::current`].
+    pub fn set_setup(&mut self, setup: Setup) {
+        self.setup = setup;
     }
 
     /// Waits for the guest to boot, runs `plan` and delivers its output. The VM may then be killed.
@@ -221,6 +244,7 @@ impl Session {
                     open_outputs = stdio.receive_output(&self.handle.link, &self.handle.events);
                     tell(Message::Launch(Box::new(Launch {
                         plan: plan.clone(),
+                        setup: self.setup.clone(),
                         wiring: stdio.wiring(),
                         user_rdpmc: user_rdpmc(),
                     })));

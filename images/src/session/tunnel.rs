@@ -1,11 +1,10 @@
-//! Connections from the host to Unix sockets in the guest.
+//! Connections from the host to Unix sockets in the guest, its init's among them.
 //!
 //! A tunnel is a stream in each direction. The guest's first byte is the errno of its `connect`.
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -15,12 +14,14 @@ use super::link::{Link, Reader, Writer, pump};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The host's side: asks the guest to connect to `path`.
-pub(super) fn open(link: &Arc<Link>, path: &Path) -> io::Result<UnixStream> {
+/// The host's side: sends the `request` that has the guest connect.
+pub(super) fn open(
+    link: &Arc<Link>,
+    request: impl FnOnce(StreamId) -> Message,
+) -> io::Result<UnixStream> {
     let stream = link.new_tunnel();
     let (mut reader, writer) = (link.reader(stream), link.writer(stream));
-    let path = path.into();
-    link.send(&Frame::Message(Message::Connect { stream, path }))?;
+    link.send(&Frame::Message(request(stream)))?;
     if !reader.poll(CONNECT_TIMEOUT) {
         return Err(io::ErrorKind::TimedOut.into());
     }
@@ -34,10 +35,14 @@ pub(super) fn open(link: &Arc<Link>, path: &Path) -> io::Result<UnixStream> {
     Ok(callers)
 }
 
-/// The guest's side: answers a [`Message::Connect`].
-pub(crate) fn serve(link: &Arc<Link>, stream: StreamId, path: PathBuf) {
+/// The guest's side: answers such a request.
+pub(crate) fn serve(
+    link: &Arc<Link>,
+    stream: StreamId,
+    connect: impl FnOnce() -> io::Result<UnixStream> + Send + 'static,
+) {
     let (reader, mut writer) = (link.reader(stream), link.writer(stream));
-    thread::spawn(move || match UnixStream::connect(path) {
+    thread::spawn(move || match connect() {
         Ok(socket) => (writer.write_all(&[0])).map(|()| relay(&socket, reader, writer)),
         Err(error) => writer.write_all(&[error.raw_os_error().unwrap_or(libc::EINVAL) as u8]),
     });
@@ -84,17 +89,21 @@ mod tests {
             let link = Link::new(guest.try_clone().unwrap());
             link.receive(guest, |message| {
                 if let Message::Connect { stream, path } = message {
-                    serve(&link, stream, path);
+                    serve(&link, stream, || UnixStream::connect(path));
                 }
             })
         });
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("socket");
-        let missing = open(&host, &path).unwrap_err();
+        let request = |stream| Message::Connect {
+            stream,
+            path: path.clone(),
+        };
+        let missing = open(&host, request).unwrap_err();
         assert_eq!(missing.kind(), io::ErrorKind::NotFound);
 
         let listener = UnixListener::bind(&path).unwrap();
-        let mut client = open(&host, &path).unwrap();
+        let mut client = open(&host, request).unwrap();
         client.write_all(b"question").unwrap();
         client.shutdown(Shutdown::Write).unwrap();
         let (mut server, _) = listener.accept().unwrap();

@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod broker;
+mod disks;
 mod fast_path;
 mod files;
 mod follower;
@@ -27,7 +28,7 @@ const fn target(name: &'static str, run: fn(&[u8]), seeds: fn() -> Vec<Vec<u8>>)
 }
 
 /// All of them.
-pub const TARGETS: [Target; 13] = [
+pub const TARGETS: [Target; 15] = [
     target("msr_models", pmu::registers, noise),
     target("debug_store", pmu::debug_store, noise),
     target("paravirt_page", pmu::paravirt, noise),
@@ -48,6 +49,8 @@ pub const TARGETS: [Target; 13] = [
     target("orc", vpmu_guest::fuzzing::orc, noise),
     target("recording", files::recording, files::recordings),
     target("snapshot", files::snapshot, files::snapshots),
+    target("qcow2", disks::qcow2, disks::qcow2_images),
+    target("ext4", disks::ext4, disks::ext4_images),
     target("broker_protocol", broker::converse, broker::conversations),
 ];
 

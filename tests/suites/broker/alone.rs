@@ -5,9 +5,11 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use tallyvm_tests::broker::Broker;
+use serde_json::{Value, json};
+use tallyvm_tests::broker::{Broker, applicant, exactly};
 use tallyvm_tests::host::{self, wait_for};
-use vpmu_lease::{Holder, Lease, Terms, Usage};
+use vpmu_lease::protocol::Applicant;
+use vpmu_lease::{Connection, Holder, Lease, Terms, Usage};
 
 pub(crate) const POLICY: &str =
     "[tenants.acme]\nusers = ['$ME']\ncounters = 4\nfleet_counters = 10\n";
@@ -197,6 +199,53 @@ pub(crate) fn a_host_has_one_broker() {
     broker.lease("acme", 1, 1).unwrap();
 }
 
+pub(crate) fn usage_is_broken_down_by_vm() {
+    let broker = Broker::start(&format!("{POLICY}[tenants.other]\nusers = ['$ME']"), "");
+    let start = |tenant, vm: &str, seconds| {
+        let (socket, vm) = (broker.file("socket"), vm.into());
+        let connector = Box::new(move || Connection::dial(&socket));
+        let lease = Lease::join(
+            connector,
+            Applicant {
+                vm,
+                ..applicant(tenant, 2)
+            },
+        )
+        .unwrap();
+        lease.take(exactly(1)).unwrap();
+        Spender::of(&lease).spend(seconds);
+        lease
+    };
+    let _running = [start("acme", "web", 3), start("other", "web", 100)];
+    start("acme", "job", 4).end();
+    start("acme", "job", 5).end();
+    let figures = || {
+        let listing = broker.quota("usage ACME --by-vm");
+        let vms = listing["vms"].as_array().unwrap().iter();
+        Value::from_iter(
+            vms.map(|vm| json!([vm["name"], vm["running"], vm["counters"], vm["samples"]])),
+        )
+    };
+    wait_for("the reports", || {
+        figures() == json!([["job", false, 0, 9], ["web", true, 2, 3]])
+    });
+    assert_eq!(broker.usage("acme", "samples"), 12.0);
+
+    for action in ["list", "usage"] {
+        let listing = broker.quota(&format!("{action} other"));
+        assert_eq!(
+            Vec::from_iter(listing["tenants"].as_object().unwrap().keys()),
+            ["other"]
+        );
+        let (status, said) =
+            host::try_sh(&format!("tallyvm quota {action} acne {}", broker.option()));
+        assert!(
+            status == 1 && said.contains("no tenant named \"acne\""),
+            "{said}"
+        );
+    }
+}
+
 pub(crate) fn promtool_accepts_the_metrics() {
     let broker = Broker::start(POLICY, "--metrics 0");
     let lease = broker.lease("acme", 2, 3).unwrap();
@@ -221,13 +270,14 @@ pub(crate) fn promtool_accepts_the_metrics() {
     for line in [
         "samples_total{tenant=\"acme\"} 7\n",
         "slots{tenant=\"acme\"} 6\n",
+        "vm_samples_total{tenant=\"acme\",vm=\"test\"} 7\n",
     ] {
         assert!(metrics.contains(line), "{metrics}");
     }
     std::fs::write(broker.file("metrics"), metrics).unwrap();
     let check = format!(
         "{} check metrics < {}",
-        crate::tool("promtool"),
+        tallyvm_tests::host::tool("promtool"),
         broker.file("metrics").display()
     );
     assert_eq!(host::sh(&check), "");

@@ -40,7 +40,7 @@ impl Etcd {
                 "exec {} --name m{id} --data-dir {}/{id} --initial-cluster {cluster} {options} \
                  --listen-client-urls {client} --advertise-client-urls {client} \
                  --listen-peer-urls http://{peer} --initial-advertise-peer-urls http://{peer}",
-                crate::tool("etcd"),
+                tallyvm_tests::host::tool("etcd"),
                 folder.path().display()
             )
         };

@@ -7,20 +7,9 @@ mod etcd;
 mod fleet;
 mod store;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use tallyvm_tests::{Needs, Place, host, run_suite, tests};
-
-/// A program that `scripts/setup.sh test` has unpacked, or else the one on the `PATH`.
-fn tool(name: &str) -> String {
-    let target = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("..");
-    let unpacked = target.join("tools/usr/bin").join(name);
-    if unpacked.exists() {
-        return unpacked.display().to_string();
-    }
-    host::sh(&format!("command -v {name}")).trim().into()
-}
+use tallyvm_tests::{Needs, Place, run_suite, tests};
 
 fn main() -> ExitCode {
     run_suite(Place::Outside, || {
@@ -31,6 +20,7 @@ fn main() -> ExitCode {
             alone::a_crash_loses_no_policy_and_doubles_no_usage,
             alone::a_daily_budget_runs_out,
             alone::a_host_has_one_broker,
+            alone::usage_is_broken_down_by_vm,
             alone::promtool_accepts_the_metrics,
             fleet::grants_never_pass_the_limit,
             fleet::policy_and_usage_are_shared,

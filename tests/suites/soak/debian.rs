@@ -21,22 +21,16 @@ pub(crate) fn serves_a_tenant() {
     );
     let folder = tempfile::tempdir().unwrap();
     let home = folder.path().display();
-    let cache = tallyvm_images::Cache::open().unwrap();
-    let (cache, caches) = (
-        cache.path().display(),
-        cache.path().parent().unwrap().display(),
-    );
-    // A lab can fetch no kernel, so that user borrows our cache. None of this outlives the lab.
+    let cache = host::LentCache::new();
+    let cache = cache.variable();
     host::sh(&format!(
         r#"set -e; cd {home}
         cp --sparse=always {ROOT}.img root.img; cp $TALLYVM $WORKLOADS/loop .
         debugfs -w -R 'write loop loop' root.img
-        chown -R nobody .; chgrp {KVM_GROUP} /dev/kvm; chmod 660 /dev/kvm
-        mount -t tmpfs -o uid=$(id -u nobody) none {cache}/initramfs
-        cd {cache}; while [ $PWD != / ]; do chmod o+x .; cd ..; done"#
+        chown -R nobody .; chgrp {KVM_GROUP} /dev/kvm; chmod 660 /dev/kvm"#
     ));
     let nobody = format!(
-        "env PATH={home}:/usr/bin XDG_CACHE_HOME={caches} \
+        "env PATH={home}:/usr/bin {cache} \
          sh -c 'chown nobody ..; exec setpriv --reuid nobody --regid nogroup --groups {KVM_GROUP} env \"$@\"' -"
     );
     let options =
@@ -75,6 +69,6 @@ pub(crate) fn serves_a_tenant() {
         "{}",
         ended.stderr
     );
-    host::sh(&format!("umount {cache}/initramfs; chmod 666 /dev/kvm"));
+    host::sh("chmod 666 /dev/kvm");
     assert!(!host::sh(&format!("dumpe2fs -h {home}/root.img")).contains("needs_recovery"));
 }

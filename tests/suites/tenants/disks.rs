@@ -5,9 +5,8 @@ use std::fs;
 use nix::sys::signal::Signal;
 use tallyvm_tests::host::{self, assert_refused};
 use tallyvm_tests::profile::Watcher;
+use tallyvm_tests::root::Root;
 use tallyvm_tests::{Guest, Vm, branches};
-
-use crate::root::Root;
 
 pub(crate) fn mistakes_are_refused() {
     let folder = tempfile::tempdir().unwrap();
@@ -29,7 +28,7 @@ pub(crate) fn mistakes_are_refused() {
         ("--disk empty", ["is empty", "truncate"]),
         (
             "--disk qcow,ro",
-            ["qcow2 image; make it raw with `qemu-img", "`,format=raw`"],
+            ["qcow2 image; add `,format=qcow2`", "`,format=raw`"],
         ),
         (
             "--disk raw,ro --append root=254:1",

@@ -5,7 +5,6 @@
 mod debuggers;
 mod disks;
 mod embedding;
-mod root;
 mod snapshots;
 
 use std::process::ExitCode;

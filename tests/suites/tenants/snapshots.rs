@@ -8,10 +8,9 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 use tallyvm_tests::broker::Broker;
 use tallyvm_tests::host::{self, assert_refused};
+use tallyvm_tests::root::{Root, assert_exact, start_counting};
 use tallyvm_tests::{Guest, Vm, assert_clean};
 use tempfile::TempDir;
-
-use crate::root::Root;
 
 const FIXTURE: &str = concat!(
     env!("CARGO_MANIFEST_DIR"),
@@ -238,21 +237,6 @@ pub(crate) fn a_restore_takes_a_fresh_lease() {
         &format!("unshare --mount sh -c '{link}; {restore}'"),
         &["counters = 3"],
     );
-}
-
-fn start_counting(guest: &mut Guest) {
-    guest.sh("span > /tmp/result & until [ -e /tmp/counting ]; do sleep 0.1; done");
-}
-
-fn assert_exact(guest: &mut Guest) {
-    let result =
-        guest.sh("touch /tmp/go; until [ -s /tmp/result ]; do sleep 0.1; done; cat /tmp/result");
-    let own: u32 = result.lines().next().unwrap()["own ".len()..]
-        .parse()
-        .expect(&result);
-    assert!(own < 100 && result.ends_with("miscounted 0"), "{result}");
-    // Busybox's dmesg has no levels, but shows them.
-    assert_clean(&guest.sh("dmesg -r | grep '^<[0-4]>'; true"));
 }
 
 pub(crate) fn linux_counts_on_and_reboots() {

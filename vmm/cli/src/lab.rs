@@ -9,7 +9,7 @@ use anyhow::bail;
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use tallyvm_images::lab::{Config, Flavour, IntelModel, Lab};
 use tallyvm_images::session::Outcome;
-use tallyvm_images::{Cache, Kernel, Share, kmod, modules_disk};
+use tallyvm_images::{Cache, Kernel, Share, kmod, modules_disk, modules_index};
 
 use crate::units::{parse_size, parse_time};
 
@@ -113,6 +113,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         if let Err(error) = modules_disk::build(&cache, &kernel) {
             log::debug!("the lab will lack the disk of modules: {error}");
+        }
+        if let Err(error) = modules_index::build(&cache, &kernel) {
+            log::debug!("the lab will lack the index of modules: {error}");
         }
     }
     let lab = match args.intel {

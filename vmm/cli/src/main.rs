@@ -1,12 +1,18 @@
 //! The `tallyvm` command. The same executable is also the guest's init and the file server.
 
+mod api;
 mod broker;
+mod condition;
+mod console;
 mod count;
 mod debuginfod;
 mod doctor;
+mod exec;
+mod keeper;
 mod lab;
 mod logger;
 mod manuals;
+mod pause;
 mod places;
 mod process;
 mod profiler;
@@ -33,7 +39,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-/// How `run`, `count` and `lab` report a failure of their own, as `env` and `timeout` do.
+/// How `run`, `exec`, `count` and `lab` report a failure of their own, as `env` and `timeout` do.
 const OWN_FAILURE: u8 = 125;
 
 /// A virtual machine monitor whose guests get working performance counters
@@ -52,6 +58,14 @@ enum Command {
     Count(Box<count::Args>),
     /// List running VMs
     Ps(ps::Args),
+    /// Run another command, or a shell, in a running VM
+    Exec(exec::Args),
+    /// Attach to a VM's serial console; Ctrl-] detaches
+    Console(console::Args),
+    /// Stop a VM's vCPUs until `resume`
+    Pause(pause::Args),
+    /// Let a paused VM run again
+    Resume(pause::Args),
     /// End a VM and wait until it is gone
     Stop(stop::Args),
     /// Count events by VM and state, and show where each vCPU's time goes
@@ -97,8 +111,10 @@ fn main() -> ExitCode {
         tallyvm_share::main()
     }
     logger::install();
-    if profiler::is_profiler() {
-        return profiler::main().unwrap_or_else(|error| {
+    let helper = (profiler::is_profiler().then(profiler::main))
+        .or_else(|| keeper::is_keeper().then(keeper::main));
+    if let Some(result) = helper {
+        return result.unwrap_or_else(|error| {
             log::error!("{}", remedy::describe(&error));
             ExitCode::FAILURE
         });
@@ -107,7 +123,7 @@ fn main() -> ExitCode {
     // These pass a command's exit status on, so the usual 1 and 2 are not theirs to use.
     let wraps_a_command = std::env::args_os()
         .nth(1)
-        .is_some_and(|word| word == "run" || word == "count" || word == "lab");
+        .is_some_and(|word| ["run", "exec", "count", "lab"].iter().any(|it| word == *it));
     let failure = |usual| ExitCode::from(if wraps_a_command { OWN_FAILURE } else { usual });
 
     if let Some(advice) = vms::advice_on_a_command(std::env::args_os()) {
@@ -129,6 +145,10 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(*args),
         Command::Count(args) => count::run(&args),
         Command::Ps(args) => ps::run(&args),
+        Command::Exec(args) => exec::run(args),
+        Command::Console(args) => console::run(&args),
+        Command::Pause(args) => pause::pause(&args),
+        Command::Resume(args) => pause::resume(&args),
         Command::Stop(args) => stop::run(&args),
         Command::Stat(args) => stat::run(&args),
         Command::Top(args) => top::run(&args),

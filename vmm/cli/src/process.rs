@@ -1,10 +1,11 @@
-//! This process's standard output, and what the kernel says of its state.
+//! This process's standard output, its children, and what the kernel says of its state.
 
 use std::fs;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
+use nix::unistd::{ForkResult, Pid};
 
 /// A signal so soon after another is no second request: `timeout` sends each twice.
 pub(crate) const ECHO: Duration = Duration::from_millis(500);
@@ -15,6 +16,22 @@ pub(crate) fn print(text: &str) -> anyhow::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result.context("cannot write to standard output"),
     }
+}
+
+/// Returns the child to the parent, and `None` to the child.
+#[allow(unsafe_code)]
+pub(crate) fn fork() -> anyhow::Result<Option<Pid>> {
+    ensure!(
+        status_mask("Threads") == 1,
+        "cannot fork a process with threads; mount /proc"
+    );
+    // SAFETY: no other thread exists, so the child inherits no lock that is held.
+    Ok(
+        match unsafe { nix::unistd::fork() }.context("cannot start a process")? {
+            ForkResult::Parent { child } => Some(child),
+            ForkResult::Child => None,
+        },
+    )
 }
 
 /// One of the hexadecimal fields of proc_pid_status(5), or 0 if it cannot be read.

@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use nix::unistd::{Uid, User};
 use serde::Serialize;
-use tallyvm_machine::control::{self, Name, Request, Response, Status, Vm};
+use tallyvm_machine::control::{self, ExtraRequest, Name, Request, Response, Status, Vm};
 use tallyvm_machine::{LeaseStatus, LossReport};
 use vpmu_source::HostModule;
 
+use crate::condition::{self, Condition};
 use crate::process;
 use crate::text;
 use crate::units::{format_size, format_uptime};
 
-const JSON_VERSION: u32 = 1;
+pub(crate) const JSON_VERSION: u32 = 1;
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// VMs are asked in parallel, so that the silent ones do not each add their timeout.
 const ASKED_AT_ONCE: usize = 64;
@@ -32,27 +33,37 @@ pub(crate) struct Args {
 
 /// One VM. Its name, process and user are the kernel's word; all else is its own.
 #[derive(Serialize)]
-struct Row {
-    name: Name,
+pub(crate) struct Row {
+    pub(crate) name: Name,
     pid: Option<i32>,
     user: String,
-    state: &'static str,
+    pub(crate) state: &'static str,
     cpus: Option<u8>,
     memory: Option<u64>,
-    uptime: Option<u64>,
+    pub(crate) uptime: Option<u64>,
     emulated: bool,
-    model: Option<String>,
-    source: Option<String>,
+    pub(crate) model: Option<String>,
+    pub(crate) source: Option<String>,
     host_module: bool,
     fast_path: bool,
     reserved: u8,
-    counters: Option<u8>,
-    estimated: bool,
-    losses: Vec<LossReport>,
-    lease: Option<LeaseStatus>,
+    pub(crate) counters: Option<u8>,
+    pub(crate) interrupts: Option<u64>,
+    pub(crate) estimated: bool,
+    pub(crate) losses: Vec<Loss>,
+    pub(crate) lease: Option<LeaseStatus>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Loss {
+    #[serde(flatten)]
+    pub(crate) report: LossReport,
+    /// Whether losses of its kind go on.
+    pub(crate) present: bool,
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    control::sweep();
     let mut rows = Vec::new();
     for vms in control::running()?.chunks(ASKED_AT_ONCE) {
         thread::scope(|scope| {
@@ -77,22 +88,38 @@ pub(crate) fn user_name(uid: Uid) -> String {
 
 impl Row {
     /// Returns nothing for a VM that has ended meanwhile.
-    fn ask(vm: &Vm) -> Option<Self> {
+    pub(crate) fn ask(vm: &Vm) -> Option<Self> {
         let pid = vm.pid().ok().map(|pid| pid.as_raw());
         let status = match vm.ask(&Request::Status, TIMEOUT) {
             Ok(Response::Status(status)) => Some(status),
             _ => None,
         };
+        // A VM of the first release has none.
+        let condition = (status.as_ref().filter(|status| status.started)).and_then(|_| {
+            condition::ask(&vm.connect().ok()?.0, &ExtraRequest::Condition, TIMEOUT).ok()
+        });
         let row = Self::new(
             vm.name().clone(),
             pid,
             user_name(vm.owner()),
             status.as_ref(),
+            condition.as_ref(),
         );
         vm.is_alive().then_some(row)
     }
 
-    fn new(name: Name, pid: Option<i32>, user: String, status: Option<&Status>) -> Self {
+    fn new(
+        name: Name,
+        pid: Option<i32>,
+        user: String,
+        status: Option<&Status>,
+        condition: Option<&Condition>,
+    ) -> Self {
+        let present_losses = condition.and_then(|it| it.present_losses.as_ref());
+        let loss = |report: &LossReport| Loss {
+            present: present_losses.is_none_or(|kinds| kinds.contains(&report.kind)),
+            report: report.clone(),
+        };
         let vpmu = status.and_then(|status| status.vpmu.as_ref());
         let reserved = vpmu.and_then(|vpmu| vpmu.reserved);
         Self {
@@ -100,6 +127,7 @@ impl Row {
             pid,
             user,
             state: match status {
+                Some(_) if condition.is_some_and(|it| it.is_paused) => "paused",
                 Some(status) if status.started => "running",
                 Some(_) => "starting",
                 None => "unresponsive",
@@ -116,20 +144,29 @@ impl Row {
             counters: vpmu.map(|vpmu| vpmu.counters),
             lease: status.and_then(|status| status.lease.clone()),
             estimated: vpmu.is_some_and(|vpmu| vpmu.estimated),
-            losses: vpmu.map(|vpmu| vpmu.losses.clone()).unwrap_or_default(),
+            interrupts: vpmu.map(|vpmu| vpmu.interrupts),
+            losses: vpmu
+                .iter()
+                .flat_map(|vpmu| &vpmu.losses)
+                .map(loss)
+                .collect(),
         }
     }
 
     /// How far the guest's counts can be trusted.
     fn counts(&self) -> String {
-        let mut kinds: Vec<&str> = self.losses.iter().map(|loss| &*loss.kind).collect();
-        kinds.sort_unstable();
-        kinds.dedup();
-        let loss = format!("loss: {}", kinds.join(", "));
+        let [present, past] = [(true, "loss"), (false, "past loss")].map(|(present, label)| {
+            let losses = self.losses.iter().filter(|loss| loss.present == present);
+            let mut kinds: Vec<&str> = losses.map(|loss| &*loss.report.kind).collect();
+            kinds.sort_unstable();
+            kinds.dedup();
+            (!kinds.is_empty()).then(|| format!("{label}: {}", kinds.join(", ")))
+        });
         let caveats: Vec<&str> = [
             self.emulated.then_some("emulated"),
             self.estimated.then_some("estimated"),
-            (!kinds.is_empty()).then_some(&*loss),
+            present.as_deref(),
+            past.as_deref(),
         ]
         .into_iter()
         .flatten()
@@ -186,8 +223,9 @@ mod tests {
             },
         }))
         .unwrap();
-        let row =
-            |name: &str, status| Row::new(name.parse().unwrap(), Some(7), "ann".into(), status);
+        let row = |name: &str, status| {
+            Row::new(name.parse().unwrap(), Some(7), "ann".into(), status, None)
+        };
         let table = table(&[row("a", Some(&status)), row("b", None)]);
         let expected = [
             r"NAME  PID  USER  STATE         CPUS  MEMORY  UPTIME  MODEL      SOURCE    LEASE  COUNTS",
@@ -195,5 +233,22 @@ mod tests {
             r"b     7    ann   unresponsive  -     -       -       -          -         -      -",
         ];
         assert_eq!(table.lines().collect::<Vec<_>>(), expected);
+
+        let condition = Condition {
+            is_ready: true,
+            is_paused: true,
+            present_losses: Some(vec!["stolen".into()]),
+        };
+        let row = Row::new(
+            "a".parse().unwrap(),
+            None,
+            String::new(),
+            Some(&status),
+            Some(&condition),
+        );
+        assert_eq!(
+            (row.state, &*row.counts()),
+            ("paused", "estimated; past loss: throttled")
+        );
     }
 }

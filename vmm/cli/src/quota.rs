@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use serde_json::{Value, json};
-use vpmu_lease::protocol::{PolicyView, Reply, Request, UsageView};
+use vpmu_lease::protocol::{
+    ExtraReply, ExtraRequest, PolicyView, Reply, Request, UsageView, VmView,
+};
 use vpmu_lease::{Connection, Usage};
 
 use crate::table::table;
@@ -31,9 +33,18 @@ pub(crate) struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Show each tenant's limits
-    List,
+    List {
+        /// Only this tenant's
+        tenant: Option<String>,
+    },
     /// Show what each tenant has used
-    Usage,
+    Usage {
+        /// Only this tenant
+        tenant: Option<String>,
+        /// Show each VM on this host, since the broker started
+        #[arg(long)]
+        by_vm: bool,
+    },
     /// Override keys of the policy file for one tenant
     Set {
         /// Whose limits
@@ -70,23 +81,40 @@ fn warn_of_strangers((key, names): &(String, String)) {
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let socket = args.broker.map_or_else(places::usual_broker, Ok)?;
+    let connect = || Ok(Connection::new(Connection::dial(&socket)?)?);
+    let failed = |error| places::broker_failure(&socket, error);
     let call = |request| {
-        let reply = || Connection::new(Connection::dial(&socket)?)?.call(&request);
-        reply().map_err(|error| places::broker_failure(&socket, error))
+        connect()
+            .and_then(|mut it| it.call(&request))
+            .map_err(failed)
     };
-    let (request, only) = match args.action {
-        Action::List => (Request::List, None),
-        Action::Usage => (Request::Usage, None),
+    let (request, only, is_by_vm) = match args.action {
+        Action::List { tenant } => (Request::List, tenant, false),
+        Action::Usage { tenant, by_vm } => (Request::Usage, tenant, by_vm),
         Action::Set { tenant, values } => {
-            let only = tenant.to_ascii_lowercase();
+            let only = Some(tenant.clone());
             values.iter().for_each(warn_of_strangers);
             call(Request::Set { tenant, values })?;
-            (Request::List, Some(only))
+            (Request::List, only, false)
         }
     };
     let mut reply = call(request)?;
-    if let (Reply::Policy(policy), Some(only)) = (&mut reply, only) {
-        policy.tenants.retain(|name, _| *name == only);
+    match &mut reply {
+        Reply::Policy(policy) => narrow(&mut policy.tenants, only)?,
+        Reply::Usage { tenants } => narrow(tenants, only)?,
+        _ => {}
+    }
+    if let (Reply::Usage { tenants: chosen }, true) = (&reply, is_by_vm) {
+        let reply = connect().and_then(|mut it| it.call_extra(&ExtraRequest::UsageByVm));
+        let ExtraReply::UsageByVm { mut tenants } = reply.map_err(failed)? else {
+            bail!(vpmu_lease::Error::Unexpected);
+        };
+        tenants.retain(|name, _| chosen.contains_key(name));
+        process::print(&match args.json {
+            true => text::json(&vms_json(&tenants))?,
+            false => vms_table(&tenants),
+        })?;
+        return Ok(ExitCode::SUCCESS);
     }
     process::print(&match (reply, args.json) {
         (Reply::Policy(policy), false) => limits_table(&policy),
@@ -98,6 +126,17 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         _ => bail!(vpmu_lease::Error::Unexpected),
     })?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn narrow<T>(tenants: &mut BTreeMap<String, T>, only: Option<String>) -> anyhow::Result<()> {
+    if let Some(only) = only {
+        tenants.retain(|name, _| name.eq_ignore_ascii_case(only.trim()));
+        ensure!(
+            !tenants.is_empty(),
+            "you may see no tenant named {only:?}; `tallyvm quota list` shows those that you may"
+        );
+    }
+    Ok(())
 }
 
 fn limit(limit: Option<impl ToString>) -> String {
@@ -186,18 +225,61 @@ fn usage_table(tenants: &BTreeMap<String, UsageView>) -> String {
     table(headings, rows)
 }
 
+type VmsByTenant = BTreeMap<String, BTreeMap<String, VmView>>;
+
+fn each_vm(tenants: &VmsByTenant) -> impl Iterator<Item = (&String, &String, &VmView)> {
+    (tenants.iter()).flat_map(|(tenant, vms)| vms.iter().map(move |(vm, view)| (tenant, vm, view)))
+}
+
+fn vms_table(tenants: &VmsByTenant) -> String {
+    let rows = each_vm(tenants).map(|(tenant, vm, view)| {
+        [
+            tenant.clone(),
+            vm.clone(),
+            if view.is_running { "running" } else { "ended" }.into(),
+            view.counters.to_string(),
+            format!("{:.1}", seconds(view.total)),
+            view.total.samples.to_string(),
+            view.total.drops.to_string(),
+            view.total.denials.to_string(),
+        ]
+    });
+    let headings = [
+        "TENANT",
+        "VM",
+        "STATE",
+        ">COUNTERS",
+        ">COUNTER-SECONDS",
+        ">SAMPLES",
+        ">DROPS",
+        ">DENIALS",
+    ];
+    table(headings, rows)
+}
+
+fn vms_json(tenants: &VmsByTenant) -> Value {
+    let vms = each_vm(tenants).map(|(tenant, name, view)| {
+        let mut vm = figures(view.total);
+        (vm["tenant"], vm["name"]) = (json!(tenant), json!(name));
+        (vm["running"], vm["counters"]) = (view.is_running.into(), view.counters.into());
+        vm
+    });
+    json!({ "version": JSON_VERSION, "vms": Value::from_iter(vms) })
+}
+
+fn figures(usage: Usage) -> Value {
+    json!({
+        "counter_seconds": seconds(usage),
+        "samples": usage.samples,
+        "drops": usage.drops,
+        "denials": usage.denials,
+    })
+}
+
 fn usage_json(tenants: &BTreeMap<String, UsageView>) -> Value {
-    let of = |usage: Usage| {
-        json!({
-            "counter_seconds": seconds(usage),
-            "samples": usage.samples,
-            "drops": usage.drops,
-            "denials": usage.denials,
-        })
-    };
     let tenants = tenants.iter().map(|(name, view)| {
-        let mut tenant = of(view.total);
-        tenant["today"] = of(view.today);
+        let mut tenant = figures(view.total);
+        tenant["today"] = figures(view.today);
         tenant["vms"] = view.leases.into();
         tenant["counters"] = view.counters.into();
         (name.clone(), tenant)

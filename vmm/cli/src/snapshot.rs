@@ -2,13 +2,13 @@
 
 use std::io::{BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
 use tallyvm_machine::Handle;
-use tallyvm_machine::control::{Answer, Name, Request, Response};
+use tallyvm_machine::control::{Answer, Name, Request, Response, Vm};
 use tallyvm_machine::snapshot::{self, Destination};
 
 use crate::{stop, vms};
@@ -32,27 +32,32 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let vm = vms::find(&args.name)?;
-    let destination = Destination::new(&args.folder)?;
-    let take = || {
-        let copies_disks = !args.stop;
-        let (_, mut stream, _) = vms::call(&vm, &Request::Snapshot { copies_disks })?;
-        stream.set_read_timeout(Some(TIMEOUT))?;
-        snapshot::receive(&mut BufReader::new(&stream), destination)?;
-        anyhow::Ok(if args.stop {
-            stream.write_all(&[0])
-        } else {
-            Ok(())
-        })
-    };
-    let told = take().with_context(|| format!("cannot snapshot {}", args.name))?;
+    take(&vm, &args.folder, args.stop)?;
     if args.stop {
-        let stopped = told
-            .map_err(Into::into)
-            .and_then(|()| stop::await_end(&vm, stop::TIME_TO_END));
-        stopped
-            .with_context(|| format!("the snapshot is written, but {} has not ended", args.name))?;
+        stop::await_end(&vm, stop::TIME_TO_END).with_context(|| not_ended(&vm))?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// With `then_stop`, the VM is ending when this returns.
+pub(crate) fn take(vm: &Vm, folder: &Path, then_stop: bool) -> anyhow::Result<()> {
+    let destination = Destination::new(folder)?;
+    let receive = || {
+        let copies_disks = !then_stop;
+        let (_, stream, _) = vms::call(vm, &Request::Snapshot { copies_disks })?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        snapshot::receive(&mut BufReader::new(&stream), destination)?;
+        anyhow::Ok(stream)
+    };
+    let mut stream = receive().with_context(|| format!("cannot snapshot {}", vm.name()))?;
+    if then_stop {
+        stream.write_all(&[0]).with_context(|| not_ended(vm))?;
+    }
+    Ok(())
+}
+
+fn not_ended(vm: &Vm) -> String {
+    format!("the snapshot is written, but {} has not ended", vm.name())
 }
 
 pub(crate) fn serve(machine: Handle, copies_disks: bool) -> anyhow::Result<Answer> {

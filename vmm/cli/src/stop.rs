@@ -30,12 +30,17 @@ pub(crate) fn run(Args { name, now }: &Args) -> anyhow::Result<ExitCode> {
 }
 
 fn stop(vm: &Vm, at_once: bool) -> anyhow::Result<()> {
+    begin(vm, at_once)?;
+    await_end(vm, TIME_TO_SHUT_DOWN + TIME_TO_END)
+}
+
+pub(crate) fn begin(vm: &Vm, at_once: bool) -> anyhow::Result<()> {
     ask(vm)?;
     if at_once {
         // It may be gone by now.
         let _ = ask(vm);
     }
-    await_end(vm, TIME_TO_SHUT_DOWN + TIME_TO_END)
+    Ok(())
 }
 
 fn ask(vm: &Vm) -> anyhow::Result<()> {

@@ -58,7 +58,7 @@ pub(crate) fn labs_are_the_hosts() -> bool {
     Flavour::current().is_none() && matches!(host::kvm(), Kvm::Absent(_))
 }
 
-fn has_started(vm: &Vm) -> Result<bool, control::Error> {
+pub(crate) fn has_started(vm: &Vm) -> Result<bool, control::Error> {
     let response = vm.ask(&Request::Status, TIME_FOR_STATUS)?;
     Ok(matches!(response, Response::Status(status) if status.started))
 }

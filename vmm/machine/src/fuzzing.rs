@@ -8,6 +8,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Instant;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -19,7 +20,7 @@ use vpmu_source::Exact;
 use zerocopy::IntoBytes;
 
 use crate::boot::Boot;
-use crate::devices::virtio::{Block, Disk, Net, Rng, Tap};
+use crate::devices::virtio::{Block, Disk, DiskFormat, DiskOptions, Link, Net, Rng, Tap, UserNet};
 use crate::memory::{self, MIB};
 use crate::snapshot::{self, Snapshot};
 
@@ -63,7 +64,7 @@ pub fn virtio_seeds() -> Vec<Vec<u8>> {
         ram[0x80] = kind;
         [&[device], ram.as_bytes()].concat()
     };
-    (0..5)
+    (0..6)
         .flat_map(|device| [0, 1, 4, 8].map(|kind| (device, kind)))
         .map(seed)
         .collect()
@@ -96,14 +97,14 @@ pub fn virtio_queues(input: &[u8]) {
         let queues = (0..device.queue_count()).map(queue).collect();
         device.activate(device.features(), queues).unwrap();
     };
-    match choice % 5 {
+    match choice % 6 {
         choice @ (0 | 1) => {
             let (mut contents, before) = ([0; 4096], [7; 4096]);
             let (file, path) = file_of(&before);
             let disk = Disk {
-                file: file.try_clone().unwrap().into(),
+                backend: Arc::new(file.try_clone().unwrap()),
                 size: before.len() as u64,
-                is_writable: choice == 0,
+                options: DiskOptions::raw(choice == 0),
                 own_serial: None,
                 path,
             };
@@ -120,7 +121,7 @@ pub fn virtio_queues(input: &[u8]) {
             let tap = Tap {
                 name: String::new(),
                 mac: "02:00:00:00:00:01".parse().unwrap(),
-                file: File::from(OwnedFd::from(ours)).into(),
+                link: Link::Tap(File::from(OwnedFd::from(ours)).into()),
             };
             let mut net = Net::new(tap, memory.clone()).unwrap();
             activate(&mut net);
@@ -131,8 +132,37 @@ pub fn virtio_queues(input: &[u8]) {
             host.write_all(b"input").unwrap();
             activate(&mut Console::new(ours, memory.clone()).unwrap());
         }
+        5 => {
+            let (ours, mut host) = UnixStream::pair().unwrap();
+            host.write_all(b"\0\0\0\x05frame").unwrap();
+            let mac = "02:00:00:00:00:01".parse().unwrap();
+            let tap = Tap::user(UserNet::new(ours, Vec::new()), mac);
+            let mut net = Net::new(tap, memory.clone()).unwrap();
+            activate(&mut net);
+            net.pump();
+        }
         _ => activate(&mut Rng::new(memory.clone()).unwrap()),
     }
+}
+
+/// Opens the file as a qcow2 image, and reads and writes it here and there.
+pub fn qcow2(path: &Path) {
+    let options = DiskOptions {
+        format: Some(DiskFormat::Qcow2),
+        ..DiskOptions::default()
+    };
+    let Ok(Disk { backend, size, .. }) = Disk::open_with(path, options) else {
+        return;
+    };
+    let mut sector = [7; 512];
+    for offset in (0..16).map(|part| size / 16 * part / 512 * 512) {
+        let _ = (
+            backend.next_data(offset),
+            backend.read_bytes(&mut sector, offset),
+        );
+        let _ = backend.write_bytes(&sector, offset);
+    }
+    let _ = backend.write_back();
 }
 
 /// A snapshot's `state` with this JSON, and the right checksum.

@@ -2,8 +2,9 @@
 
 use std::io::Write;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
-use vpmu_kvm::{LastBranch, LeaseStatus, VmPmu, VpmuStatus};
+use vpmu_kvm::{LastBranch, LeaseStatus, VcpuUsage, VmPmu, VpmuStatus};
 use vpmu_lease::Introspect;
 use vpmu_lease::protocol::NoticeKind;
 use vpmu_source::{HostModule, SwitchCounter};
@@ -11,6 +12,7 @@ use vpmu_source::{HostModule, SwitchCounter};
 use crate::board::Board;
 use crate::count::Counter;
 use crate::devices::platform::POWER_BUTTON_IRQ;
+use crate::devices::virtio::{Traffic, TrafficCounter};
 use crate::ending::{Ending, Exit};
 use crate::error::{Context, Error, Result};
 use crate::feed::{Feed, Feeds, GuestFiles};
@@ -31,6 +33,9 @@ pub struct Handle {
     pub(crate) freezer: Arc<Mutex<()>>,
     pub(crate) feeds: Arc<Feeds>,
     pub(crate) traces: Arc<Traces>,
+    pub(crate) is_paused: Arc<Mutex<bool>>,
+    pub(crate) disks: Vec<Arc<TrafficCounter>>,
+    pub(crate) nets: Vec<Arc<TrafficCounter>>,
     pub(crate) is_linux: bool,
 }
 
@@ -57,7 +62,7 @@ impl Handle {
             self.vcpus
                 .iter()
                 .try_for_each(|vcpu| vcpu.ask(VcpuRequest::Reset))?;
-            power_on.chipset.restore(&board.vm)?;
+            power_on.chipset.restore(&board.vm, Duration::ZERO)?;
             board.bus.restore(&power_on.bus)?;
             board.pmu.reset();
             memory::wipe(&board.memory)?;
@@ -109,16 +114,58 @@ impl Handle {
 
     /// Keeps the vCPUs out of the guest. Before [`crate::Machine::run`], from its first instruction.
     pub fn pause(&self) {
-        self.vcpus
-            .iter()
-            .for_each(|vcpu| vcpu.send(VcpuRequest::Pause));
+        self.set_paused(true);
+    }
+
+    /// The same for a running machine. It returns once every vCPU stands between two instructions.
+    pub fn pause_and_wait(&self) -> Result<()> {
+        self.pause();
+        self.while_frozen(|_| Ok(()))
     }
 
     /// Undoes [`pause`](Self::pause).
     pub fn resume(&self) {
-        self.vcpus
-            .iter()
-            .for_each(|vcpu| vcpu.send(VcpuRequest::Resume));
+        self.set_paused(false);
+    }
+
+    /// Whether it has been paused, and not resumed.
+    pub fn is_paused(&self) -> bool {
+        *lock(&self.is_paused)
+    }
+
+    fn set_paused(&self, wanted: bool) {
+        // Held meanwhile, so that all vCPUs get two callers' requests in the same order.
+        let mut is_paused = lock(&self.is_paused);
+        if std::mem::replace(&mut *is_paused, wanted) != wanted {
+            for vcpu in &self.vcpus {
+                vcpu.send(match wanted {
+                    true => VcpuRequest::Pause,
+                    false => VcpuRequest::Resume,
+                });
+            }
+        }
+    }
+
+    /// Types on the serial port. It returns `false` if the guest has stopped taking input.
+    pub fn type_on_console(&self, bytes: &[u8]) -> bool {
+        let serial = self.board().map(|board| board.bus.serial.clone());
+        serial.is_ok_and(|serial| serial.type_in(bytes, self.is_linux))
+    }
+
+    /// What each disk has moved, but for the machine's [own](crate::Disk::built_in).
+    pub fn disk_traffic(&self) -> Vec<Traffic> {
+        self.disks.iter().map(|disk| disk.read()).collect()
+    }
+
+    /// What each network card has moved.
+    pub fn network_traffic(&self) -> Vec<Traffic> {
+        self.nets.iter().map(|net| net.read()).collect()
+    }
+
+    /// Stops each vCPU in turn, to ask its vPMU. It is empty unless tallyvm emulates that.
+    pub fn vpmu_usage(&self) -> Result<Vec<VcpuUsage>> {
+        let usage = |vcpu: &Mailbox| vcpu.ask(VcpuRequest::ReadUsage).transpose();
+        self.vcpus.iter().filter_map(usage).collect()
     }
 
     /// Stops each vCPU in turn, for as long as it takes to read its statistics.

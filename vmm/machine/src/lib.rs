@@ -47,7 +47,9 @@ pub use boot::KernelKind;
 pub use config::{Config, Extras, Share};
 pub use count::{CodeObject, Counter, Place, Tally};
 pub use cpuid::MAX_CPUS;
-pub use devices::virtio::{Disk, Mac, Tap};
+pub use devices::virtio::{
+    Disk, DiskAccess, DiskFormat, DiskOptions, Flow, Mac, Tap, Traffic, UserNet,
+};
 pub use ending::Exit;
 pub use error::{BootError, DiskError, Error, TapError};
 pub use feed::{Feed, GuestFiles};
@@ -56,5 +58,7 @@ pub use heap::map_large_blocks;
 pub use machine::Machine;
 pub use stats::VcpuStats;
 pub use trace::{Stretch, Trace};
-pub use vpmu_kvm::{LastBranch, LeaseStatus, LossReport, Model, OnLoss, SourceKind, VpmuStatus};
+pub use vpmu_kvm::{
+    LastBranch, LeaseStatus, LossReport, Model, OnLoss, SourceKind, VcpuUsage, VpmuStatus,
+};
 pub use vpmu_options::VpmuOptions;

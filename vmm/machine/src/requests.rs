@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use nix::unistd::{Pid, gettid};
 use vpmu_guest::VcpuState;
-use vpmu_kvm::{BranchSink, kick};
+use vpmu_kvm::{BranchSink, VcpuUsage, kick};
 use vpmu_source::{HostModule, SwitchRing};
 
 use crate::error::{Error, Result};
@@ -31,6 +31,7 @@ pub(crate) enum VcpuRequest {
     Reset(Sender<Result<()>>),
     ReadState(Sender<Result<VcpuState>>),
     ReadStats(Sender<Result<VcpuStats>>),
+    ReadUsage(Sender<Result<Option<VcpuUsage>>>),
     /// Have the host's module record this vCPU's switches.
     RecordSwitches(HostModule, Sender<Result<SwitchRing>>),
     /// Answer a profiler's signals with samples on this outlet too.

@@ -12,6 +12,8 @@ use vpmu_kvm::{VcpuPmuState, msr};
 use crate::error::{Context, Result, SnapshotError};
 
 const MSR_TSC: u32 = 0x10;
+/// Its lowest bit enables KVM's clock.
+const MSR_KVM_SYSTEM_TIME_NEW: u32 = 0x4b56_4d01;
 /// Mostly the flaws that the CPU is free of. KVM would take any value.
 pub(crate) const MSR_ARCH_CAPABILITIES: u32 = 0x10a;
 /// AMD's HWCR: the TSC counts at the P0 frequency. It only spares the guest a line in its log, and
@@ -104,6 +106,10 @@ impl State {
             .iter()
             .find(|(index, _)| *index == MSR_TSC)
             .map(|&(_, value)| value)
+    }
+
+    pub(crate) fn has_kvms_clock(&self) -> bool {
+        (self.msrs.iter()).any(|&(index, value)| index == MSR_KVM_SYSTEM_TIME_NEW && value & 1 != 0)
     }
 
     /// KVM keeps the TSCs of vCPUs in step if they are given the same `tsc`. Without one it runs on.

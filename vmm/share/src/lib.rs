@@ -12,6 +12,7 @@
 //! export, and either is meant to be enough: `guard` vets each request, and `confine` has the
 //! host's kernel refuse whatever gets past.
 
+mod backend;
 mod confine;
 mod guard;
 mod nodes;

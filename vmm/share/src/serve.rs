@@ -13,12 +13,12 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::geteuid;
 use vhost::vhost_user::Listener;
 use vhost_user_backend::VhostUserDaemon;
-use virtiofsd::filesystem::{FileSystem, SerializableFileSystem};
+use virtiofsd::filesystem::FileSystem;
 use virtiofsd::passthrough::read_only::PassthroughFsRo;
 use virtiofsd::passthrough::{CachePolicy, Config, PassthroughFs};
-use virtiofsd::vhost_user::VhostUserFsBackend;
-use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
+use vm_memory::GuestMemoryMmap;
 
+use crate::backend::{Backend, Memory};
 use crate::guard::{Guard, Rules};
 use crate::nodes::Nodes;
 use crate::{Export, NO_JAIL, PROGRAM_NAME, READ_WRITE, READY, confine};
@@ -40,8 +40,6 @@ enum Error {
     Confine(#[from] confine::Error),
     #[error(transparent)]
     Jail(#[from] tallyvm_jail::Error),
-    #[error("vhost-user: {0}")]
-    Backend(#[from] virtiofsd::vhost_user::Error),
     #[error("vhost-user: {0}")]
     Daemon(vhost_user_backend::Error),
     #[error(transparent)]
@@ -120,11 +118,10 @@ fn raise_fd_limit() -> io::Result<u64> {
 
 fn serve<F>(files: F, is_jailed: bool) -> Result<(), Error>
 where
-    F: FileSystem + SerializableFileSystem + Send + Sync + 'static,
+    F: FileSystem + Send + Sync + 'static,
 {
-    // No thread pool: handing a request over costs more than serving it from the page cache.
-    let backend = Arc::new(VhostUserFsBackend::new(files)?);
-    let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
+    let memory = Memory::new(GuestMemoryMmap::new());
+    let backend = Arc::new(Backend::new(files, memory.clone()));
     let mut daemon =
         VhostUserDaemon::new(PROGRAM_NAME.into(), backend, memory).map_err(Error::Daemon)?;
     let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);

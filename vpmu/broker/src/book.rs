@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 use vpmu_core::MAX_INTERRUPTS_PER_SECOND;
-use vpmu_lease::protocol::TenantView;
+use vpmu_lease::protocol::{TenantView, VmView};
 use vpmu_lease::{Limits, Terms, Usage};
 
 use crate::caller::Caller;
@@ -14,6 +14,7 @@ use crate::grants::Want;
 use crate::ledger::{Ledger, today};
 use crate::policy::Policy;
 use crate::shares::{Claim, coarse, share};
+use crate::vms::Vms;
 
 /// How long a report stands for what a VM is doing.
 const MEMORY: Duration = Duration::from_secs(2);
@@ -82,6 +83,7 @@ impl Lease {
 pub(crate) struct Holding {
     /// Oldest first.
     pub(crate) leases: BTreeMap<u64, Lease>,
+    pub(crate) vms: Vms,
     /// What the last broker granted to VMs that have not come back, and may still be using it.
     pub(crate) inherited: u32,
     /// What etcd has for this host. `None` after a write that may or may not have happened.
@@ -212,6 +214,23 @@ impl Book {
                 units + lease.units(standing.allot(lease).counters),
             )
         })
+    }
+
+    /// A tenant's VMs that run here, or ended less than `memory` ago.
+    pub(crate) fn vms_of(&self, name: &str, memory: Duration) -> BTreeMap<String, VmView> {
+        let (standing, mut views) = (self.rules.standing(name), BTreeMap::new());
+        let Some(holding) = self.holdings.get(name) else {
+            return views;
+        };
+        for (vm, account) in &holding.vms.0 {
+            if account.ended.is_none_or(|at| at.elapsed() < memory) {
+                let view: &mut VmView = views.entry(vm.clone()).or_default();
+                let leases = (account.leases.iter()).filter_map(|id| holding.leases.get(id));
+                view.counters = leases.map(|it| it.units(standing.allot(it).counters)).sum();
+                (view.total, view.is_running) = (account.total, account.ended.is_none());
+            }
+        }
+        views
     }
 
     /// The lease's terms, which are taken to have been sent.

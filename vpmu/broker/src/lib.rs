@@ -5,7 +5,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `policy` | reads the file and the overrides |
-//! | `book`, `grants`, `shares`, `ledger` | who holds and has used what: no I/O |
+//! | `book`, `grants`, `shares`, `ledger`, `vms` | who holds and has used what: no I/O |
 //! | `store` | what outlives the broker: in a file, or in etcd |
 //! | `broker`, `tasks` | keep the book and the store in step |
 //! | `server`, `client`, `caller`, `lender` | the socket, and what is asked on it |
@@ -25,6 +25,7 @@ mod server;
 mod shares;
 mod store;
 mod tasks;
+mod vms;
 
 use std::io;
 use std::net::SocketAddr;

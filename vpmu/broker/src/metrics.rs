@@ -18,6 +18,8 @@ use crate::broker::Broker;
 const MOST_CLIENTS: usize = 64;
 const LONGEST_REQUEST: usize = 8 << 10;
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a VM that has ended stays, so that its last totals are scraped.
+const AFTER_THE_END: Duration = Duration::from_secs(300);
 
 type Total = (&'static str, &'static str, fn(Usage) -> f64);
 
@@ -101,5 +103,31 @@ fn render(book: &Book) -> prometheus::Result<String> {
     }
     registry.register(Box::new(leases))?;
     registry.register(Box::new(counters))?;
+    add_vms(book, &registry)?;
     TextEncoder::new().encode_to_string(&registry.gather())
+}
+
+/// They are families of their own, so that a sum over the tenants' counts nothing twice.
+fn add_vms(book: &Book, registry: &Registry) -> prometheus::Result<()> {
+    const LABELS: &[&str] = &["tenant", "vm"];
+    let vms = Vec::from_iter(book.holdings.keys().flat_map(|tenant| {
+        let vms = book.vms_of(tenant, AFTER_THE_END).into_iter();
+        vms.map(|(name, view)| ([tenant.clone(), name], view))
+    }));
+    for (name, help, value) in TOTALS {
+        let options = Opts::new(format!("vm_{name}"), format!("{help} By VM."));
+        let family = CounterVec::new(options, LABELS)?;
+        for (labels, view) in &vms {
+            family.with_label_values(labels).inc_by(value(view.total));
+        }
+        registry.register(Box::new(family))?;
+    }
+    let slots = GaugeVec::new(
+        Opts::new("vm_slots", "A VM's counters times its vCPUs."),
+        LABELS,
+    )?;
+    for (labels, view) in &vms {
+        slots.with_label_values(labels).set(view.counters.into());
+    }
+    registry.register(Box::new(slots))
 }

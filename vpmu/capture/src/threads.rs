@@ -21,7 +21,10 @@ pub(crate) struct Thread {
 /// The threads of a VMM and of its children, which serve its devices.
 pub(crate) fn of_vm(vmm: Pid) -> Vec<Thread> {
     let mut threads = of_process(vmm);
-    for child in children(&threads) {
+    // passt makes itself private, and then only root may open events on it.
+    let is_private = |pid| fs::read_link(format!("/proc/{pid}/exe")).is_err();
+    let children = children(&threads).into_iter();
+    for child in children.filter(|&child| !is_private(child) || is_private(vmm)) {
         let helper = |thread| Thread {
             vcpu: None,
             ..thread

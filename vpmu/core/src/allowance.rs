@@ -70,6 +70,8 @@ pub(crate) struct Gate {
     /// The allowance with which the guest booted.
     first: Option<Allowance>,
     refused: Vec<Loss>,
+    /// Why a counter was refused in the programming that is under way, and in the last.
+    refusing: [Option<LossKind>; 2],
     /// How many counters have been running, and since when.
     running: Option<(u32, Instant)>,
 }
@@ -90,8 +92,20 @@ impl Gate {
             _ if others >= self.allowance.counters => LossKind::OverQuota,
             _ => return true,
         };
+        self.refusing[0] = Some(kind);
         self.refuse(kind, Some(event), losses);
         false
+    }
+
+    /// Every counter that the guest wants has been admitted or refused.
+    #[inline]
+    pub(crate) fn end_programming(&mut self) {
+        self.refusing = [None, self.refusing[0]];
+    }
+
+    /// Why a counter that the guest wants now is not running.
+    pub(crate) fn standing_refusal(&self) -> Option<LossKind> {
+        self.refusing[1]
     }
 
     /// Whether a driver that asks may count this event. It asks for all that it knows as it loads,

@@ -1,6 +1,7 @@
 //! Reads the files on a guest's disk from outside: ext2, ext3 or ext4, on the whole disk or in a
 //! partition. The disk is hostile, and may be changing.
 
+mod kernel;
 mod partitions;
 
 use std::cell::Cell;
@@ -9,6 +10,7 @@ use std::io;
 use std::rc::Rc;
 
 pub use ext4_view::{Ext4 as FileSystem, Ext4Error, File};
+pub use kernel::{Kernel, KernelError};
 
 /// Enough for 2 GiB of files. Structures that loop or claim to be huge end here.
 const MOST_READS: u32 = 1 << 19;

@@ -16,7 +16,7 @@ use crate::error::{Context, Error, Result};
 use crate::fast_path::FastPath;
 use crate::kick::KICK;
 use crate::lease::{VcpuLease, VmLease};
-use crate::losses::Kind;
+use crate::losses::{Kind, VcpuUsage};
 use crate::options::{OnLoss, SourceKind};
 use crate::pmi::PmiSink;
 use crate::vcpu::{Vcpu, Vm};
@@ -248,6 +248,13 @@ impl<'a> Driver<'a> {
     /// Whether [`Self::after_kick`] may have changed the vCPU: reading its run state accepts an INIT.
     pub(crate) fn has_read_run_state(&self) -> bool {
         self.wants_ring
+    }
+
+    pub(crate) fn usage(&self) -> VcpuUsage {
+        VcpuUsage {
+            counter_time: self.engine.consumption().counter_time,
+            present_losses: self.shared.losses.present(&self.engine.standing_losses()),
+        }
     }
 
     pub(crate) fn has_lbr(&self) -> bool {

@@ -9,7 +9,9 @@ use vm_memory::{
     VolatileSlice,
 };
 use vpmu_core::paravirt::{self, GuestRam, Paravirt};
-use vpmu_core::{Allowance, Consumption, Fault, Followed, Loss, Plan, Rings, Served, Source, Vpmu};
+use vpmu_core::{
+    Allowance, Consumption, Fault, Followed, Loss, LossKind, Plan, Rings, Served, Source, Vpmu,
+};
 
 use crate::error::Result;
 use crate::fast_path::FastPath;
@@ -58,6 +60,7 @@ pub(crate) trait Engine: Followed {
     ) -> Result<Option<Instant>>;
     fn set_allowance(&mut self, allowance: Allowance, now: Instant);
     fn consumption(&self) -> Consumption;
+    fn standing_losses(&self) -> Vec<LossKind>;
     fn source(&mut self) -> &mut dyn Source;
     fn save(&mut self, cstar: u64) -> Saved;
     fn restore(&mut self, saved: &Saved, now: Instant) -> Result<(), Fault>;
@@ -112,6 +115,10 @@ impl Engine for Vpmu {
 
     fn consumption(&self) -> Consumption {
         self.consumption()
+    }
+
+    fn standing_losses(&self) -> Vec<LossKind> {
+        self.standing_losses()
     }
 
     fn source(&mut self) -> &mut dyn Source {
@@ -178,6 +185,10 @@ impl Engine for Paravirt<Ram<'_>> {
 
     fn consumption(&self) -> Consumption {
         self.consumption()
+    }
+
+    fn standing_losses(&self) -> Vec<LossKind> {
+        self.standing_losses()
     }
 
     fn source(&mut self) -> &mut dyn Source {

@@ -35,7 +35,7 @@ pub struct LeaseStatus {
 /// One vCPU's totals, on a cache line that no other writes to.
 #[derive(Default)]
 #[repr(align(128))]
-struct VcpuUsage {
+struct VcpuTotals {
     /// The vCPU's thread, or zero until that has started.
     thread: AtomicI32,
     counter_microseconds: AtomicU64,
@@ -45,7 +45,7 @@ struct VcpuUsage {
 }
 
 struct Account {
-    vcpus: Vec<VcpuUsage>,
+    vcpus: Vec<VcpuTotals>,
     pool: Arc<InterruptPool>,
     refused_profilers: AtomicU64,
     native: Option<Arc<Native>>,
@@ -106,7 +106,7 @@ pub(crate) struct VmLease {
 impl VmLease {
     pub(crate) fn new(lease: Arc<Lease>, vcpus: u8, native: Option<Arc<Native>>) -> Self {
         let account = Arc::new(Account {
-            vcpus: (0..vcpus).map(|_| VcpuUsage::default()).collect(),
+            vcpus: (0..vcpus).map(|_| VcpuTotals::default()).collect(),
             pool: Arc::new(InterruptPool::new(Instant::now())),
             refused_profilers: AtomicU64::new(0),
             native,
@@ -137,7 +137,7 @@ impl VmLease {
 pub(crate) struct VcpuLease<'a> {
     pub(crate) lease: &'a Lease,
     pool: &'a Arc<InterruptPool>,
-    usage: &'a VcpuUsage,
+    usage: &'a VcpuTotals,
     seen: Option<(u64, Arc<Terms>)>,
     /// When the terms must be looked at again, whatever has become of the lease's thread.
     pub(crate) due: Option<Instant>,

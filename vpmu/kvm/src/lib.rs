@@ -70,7 +70,7 @@ pub use follow::{BranchSink, CachePlace, LastBranch};
 pub use host::linux_version;
 pub use kick::Kickable;
 pub use lease::LeaseStatus;
-pub use losses::{LossReport, VpmuStatus};
+pub use losses::{LossReport, VcpuUsage, VpmuStatus};
 pub use options::{Model, OnLoss, Options, ParseError, SourceKind};
 pub use rdpmc::kvm_answers_rdpmc;
 pub use run::{Entry, Handling, VcpuPmu, read_vcpu_registers, read_vcpu_state};

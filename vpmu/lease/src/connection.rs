@@ -13,7 +13,9 @@ use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, UnixAd
 use nix::sys::time::TimeVal;
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
-use crate::protocol::{self, MAX_REPLY, MAX_REQUEST, Malformed, Reply, Request};
+use crate::protocol::{
+    self, ExtraReply, ExtraRequest, MAX_REPLY, MAX_REQUEST, Malformed, Reply, Request,
+};
 
 /// Longer than the broker waits for etcd.
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -68,8 +70,21 @@ impl Connection {
         }
     }
 
+    /// The same for the further requests, on a connection that has no lease.
+    pub fn call_extra(&mut self, request: &ExtraRequest) -> Result<ExtraReply, Error> {
+        self.write(request)?;
+        match self.read()?.0 {
+            ExtraReply::Refused { reason } => Err(Error::Refused(reason)),
+            reply => Ok(reply),
+        }
+    }
+
     /// Sends one message. If that fails, the broker has not had the whole of it.
     pub fn send(&mut self, request: &Request) -> Result<(), Error> {
+        self.write(request)
+    }
+
+    fn write(&mut self, request: &impl serde::Serialize) -> Result<(), Error> {
         let bytes = protocol::encode(request);
         if bytes.len() > MAX_REQUEST {
             return Err(Malformed::TooLarge(bytes.len(), MAX_REQUEST).into());
@@ -86,6 +101,10 @@ impl Connection {
 
     /// Waits for one message, and any descriptor that comes with it.
     pub fn receive(&mut self) -> Result<(Reply, Option<OwnedFd>), Error> {
+        self.read()
+    }
+
+    fn read<T: serde::de::DeserializeOwned>(&mut self) -> Result<(T, Option<OwnedFd>), Error> {
         let mut header = [[0; 4]; 2];
         let (length, file) = self.first_bytes(header.as_flattened_mut())?;
         (self.0.read_exact(&mut header.as_flattened_mut()[length..])).map_err(explain)?;

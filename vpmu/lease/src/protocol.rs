@@ -58,6 +58,44 @@ pub enum Request {
     },
 }
 
+/// Further requests, since [`Request`] is closed to additions. On the socket they are all alike.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum ExtraRequest {
+    /// Answered by [`ExtraReply::UsageByVm`].
+    UsageByVm,
+}
+
+/// Their replies.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "reply", rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum ExtraReply {
+    /// This host's VMs, of the tenants that the caller may act for.
+    UsageByVm {
+        /// By tenant, and then by name.
+        tenants: BTreeMap<String, BTreeMap<String, VmView>>,
+    },
+    /// As [`Reply::Refused`].
+    Refused {
+        /// Why not, and the remedy.
+        reason: String,
+    },
+}
+
+/// What the VMs of one name have used on this host, since its broker started.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct VmView {
+    /// In all.
+    pub total: Usage,
+    /// Whether one has a lease now.
+    pub is_running: bool,
+    /// Its counters times its vCPUs.
+    pub counters: u32,
+}
+
 /// A VM that wants a lease.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Applicant {

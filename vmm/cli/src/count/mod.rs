@@ -39,6 +39,8 @@ use symbols::Symbols;
 #[command(mut_arg("command", |command| command.required(true).help("The command to count")))]
 #[command(mut_arg("event", |event| event.short(None).hide(true)))]
 #[command(mut_arg("restore", |restore| restore.hide(true)))]
+#[command(mut_arg("detach", |detach| detach.short(None).hide(true)))]
+#[command(mut_arg("kernel_from_disk", |option| option.hide(true)))]
 #[command(mut_arg("initrd", |initrd| initrd.hide(true)))]
 pub(crate) struct Args {
     /// What to count, in user mode
@@ -104,6 +106,10 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     ensure!(
         args.object.is_none() || args.format.is_profile(),
         "--object is for branch profiles; add --format bolt or llvm"
+    );
+    ensure!(
+        !args.run.detach,
+        "count waits for its command; leave --detach out"
     );
     let baseline = (args.baseline.as_deref())
         .map(|path| baseline::read(path, &args.events))

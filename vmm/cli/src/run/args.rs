@@ -17,6 +17,14 @@ use super::devices::{DiskOption, NetOption};
 use crate::record::SamplingArgs;
 use crate::units::{parse_size, parse_time};
 
+const NET_HELP: &str = "Give the guest a network
+
+user                                   outgoing IPv4 and DNS through passt, with no need for root
+  ,publish=[ADDRESS:]HOSTPORT:GUESTPORT  lead a TCP port to the guest [default address: 127.0.0.1]
+  ,loopback=PORT                         let the guest reach this port of the host's, at 10.0.2.2
+tap=NAME                               a tap that exists
+  ,mac=MAC                               with either: the guest's Ethernet address";
+
 #[derive(clap::Args)]
 #[command(mut_group("SamplingArgs", |sampling| sampling.requires("record")))]
 pub(crate) struct Args {
@@ -49,6 +57,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE")]
     pub(super) kernel: Option<PathBuf>,
 
+    /// Boot the newest kernel in the first disk's /boot, with its initramfs
+    #[arg(long, requires = "disk", conflicts_with_all = ["kernel", "initrd", "restore", "command"])]
+    pub(super) kernel_from_disk: bool,
+
     /// Boot this initrd, which sees nothing of the host but --share
     #[arg(long, value_name = "FILE", conflicts_with_all = ["command", "user"])]
     pub(super) initrd: Option<PathBuf>,
@@ -65,13 +77,29 @@ pub(crate) struct Args {
     #[arg(long, value_parser = parse_user)]
     pub(super) user: Option<User>,
 
-    /// Give the guest a raw image as a disk; the first is its root, and it sees nothing of the host but --share
-    #[arg(long, value_name = "FILE[,format=raw][,ro]", conflicts_with = "user")]
+    /// Give the guest a disk; the first is its root, and it sees nothing of the host but --share
+    #[arg(
+        long,
+        value_name = "FILE[,format=raw|qcow2][,ro|,ephemeral][,backing=anywhere]",
+        conflicts_with = "user"
+    )]
     pub(super) disk: Vec<DiskOption>,
 
-    /// Give the guest a network card on this tap of the host's
-    #[arg(long, value_name = "tap=NAME[,mac=MAC]")]
+    /// Give the guest a network: `user`, which needs no root, or `tap=NAME` (--help lists the options)
+    #[arg(long, value_name = "NETWORK", long_help = NET_HELP)]
     pub(super) net: Vec<NetOption>,
+
+    /// In a lab: listen here, for the tallyvm outside to connect its passt
+    #[arg(long, hide = true)]
+    pub(super) net_relay: Option<PathBuf>,
+
+    /// Print the VM's name once it runs, and leave it running
+    #[arg(long, short)]
+    pub(crate) detach: bool,
+
+    /// Serve the HTTP API on this Unix socket
+    #[arg(long, value_name = "SOCKET")]
+    pub(super) api: Option<PathBuf>,
 
     /// Go on from what `tallyvm snapshot` saved; --disk and --net say where those are now
     #[arg(long, value_name = "DIR")]
@@ -199,7 +227,7 @@ fn parse_cpus(text: &str) -> Result<u8, String> {
 }
 
 /// The guest has the host's accounts, so they are looked up here. A bare number needs none.
-fn parse_user(text: &str) -> Result<User, String> {
+pub(crate) fn parse_user(text: &str) -> Result<User, String> {
     let (user, group) = text
         .split_once(':')
         .map_or((text, None), |(u, g)| (u, Some(g)));
@@ -273,6 +301,8 @@ pub(super) mod tests {
             "--initrd x -- true",
             "--restore x --cpus 2",
             "--net tap0",
+            "--kernel-from-disk",
+            "--disk a --kernel-from-disk -- true",
             "-F 99",
             "--off-cpu",
             "--record x -F 99 -c 100000",

@@ -6,6 +6,8 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::time::{Duration, Instant};
 use std::{iter, thread};
@@ -20,6 +22,10 @@ const GATHER: Duration = Duration::from_millis(5);
 const TAIL_LINES: usize = 60;
 /// Longer lines are folded.
 const LINE_BYTES: usize = 512;
+/// How much a watcher is shown of what came before it.
+const REPLAYED_BYTES: usize = 8 << 10;
+/// A watcher that holds the guest up for longer is dropped.
+const TIME_FOR_A_WATCHER: Duration = Duration::from_secs(2);
 const PANIC_TO_RESET: Duration = Duration::from_secs(10);
 const PANIC: &str = "Kernel panic - not syncing";
 
@@ -53,6 +59,7 @@ impl Tail {
 enum Message {
     Byte(u8),
     Drain(Sender<Tail>),
+    Watch(UnixStream),
 }
 
 #[derive(Clone)]
@@ -65,9 +72,17 @@ impl Console {
             outlets,
             line: Vec::new(),
             tail: Tail::default(),
+            recent: VecDeque::new(),
+            watchers: Vec::new(),
         };
         thread::spawn(move || pump.run(&messages));
         Self(sender)
+    }
+
+    /// Shows a `tallyvm console` the latest output, and all from now on.
+    pub(super) fn add_watcher(&self, watcher: UnixStream) {
+        let _ = watcher.set_write_timeout(Some(TIME_FOR_A_WATCHER));
+        let _ = self.0.send(Message::Watch(watcher));
     }
 
     /// Waits until all that the guest wrote has been written out.
@@ -97,6 +112,8 @@ struct Pump {
     outlets: Outlets,
     line: Vec<u8>,
     tail: Tail,
+    recent: VecDeque<u8>,
+    watchers: Vec<UnixStream>,
 }
 
 impl Pump {
@@ -110,6 +127,11 @@ impl Pump {
                 match message {
                     Message::Byte(byte) => bytes.push(byte),
                     Message::Drain(reply) => waiting.push(reply),
+                    Message::Watch(watcher) => {
+                        if show(&watcher, self.recent.make_contiguous()) {
+                            self.watchers.push(watcher);
+                        }
+                    }
                 }
             }
             self.deliver(&bytes);
@@ -127,6 +149,9 @@ impl Pump {
             self.outlets.file = None;
             (self.outlets.on_failure)(error);
         }
+        self.watchers.retain(|watcher| show(watcher, bytes));
+        self.recent.extend(bytes);
+        (self.recent).drain(..self.recent.len().saturating_sub(REPLAYED_BYTES));
         for &byte in bytes {
             match byte {
                 b'\r' => {}
@@ -159,6 +184,14 @@ impl Pump {
         }
         self.tail.lines.push_back(line);
     }
+}
+
+/// Returns whether the watcher is still there. An empty write finds that out too.
+fn show(mut watcher: &UnixStream, bytes: &[u8]) -> bool {
+    let is_there = (watcher.write(&[])).and_then(|_| watcher.write_all(bytes));
+    is_there
+        .inspect_err(|_| _ = watcher.shutdown(Shutdown::Both))
+        .is_ok()
 }
 
 #[cfg(test)]

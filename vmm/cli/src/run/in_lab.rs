@@ -27,16 +27,19 @@ use tallyvm_machine::control::{
 };
 
 use super::guest::{Guest, Kind};
+use super::passt::{self, Passt};
 use super::summary::{Ending, Summary};
 use super::supervisor::{Observed, Running, Supervisor};
 use super::tenancy::{Broker, RELAY};
 use super::{Outputs, TIME_TO_SHUT_DOWN};
+use crate::condition::{self, Condition};
 use crate::record::Destination;
 use crate::units::{GIB, format_size};
 use crate::vms;
 
-/// Where the lab sees the scratch folder, and what is in it.
+/// Where the lab sees the scratch folder, where its VM waits for passt, and what is in that folder.
 const SCRATCH: &str = "/run/lab/scratch";
+const NET_RELAY: &str = "/dev/shm/network";
 const SUMMARY: &str = "summary";
 const CONSOLE: &str = "console";
 const RECORDING: &str = "recording";
@@ -63,7 +66,10 @@ pub(super) fn run(
 ) -> anyhow::Result<Summary> {
     let cache = Cache::open()?;
     // The lab has no network, and is slow to build anything.
-    guest.boot_files(true)?;
+    if !guest.args.kernel_from_disk {
+        guest.boot_files(true)?;
+    }
+    let (_passt, network) = guest.user_net().map(Passt::start).transpose()?.unzip();
 
     let (flavour, counts) = if Flavour::Pmu.is_built(&cache) {
         (
@@ -82,6 +88,17 @@ pub(super) fn run(
     let lab = Lab::boot(&cache, &lab_config(guest, flavour, &scratch)?)?;
     let plan = lab_plan(&lab, guest, claim.name(), broker.is_some())?;
     broker.inspect(|broker| broker.relay_to(lab.handle()));
+    if let Some(network) = network {
+        let lab = lab.handle();
+        thread::spawn(move || {
+            loop {
+                match lab.connect(NET_RELAY.as_ref()) {
+                    Ok(vm) => return passt::relay(&vm, &network),
+                    Err(_) => thread::sleep(BETWEEN_LOOKS),
+                }
+            }
+        });
+    }
     supervisor.attach(Proxy {
         lab: lab.handle(),
         socket: control::default_socket_path(claim.name()),
@@ -146,7 +163,7 @@ fn lab_config(guest: &Guest, flavour: Flavour, scratch: &Path) -> io::Result<Con
     let disks = guest
         .disks
         .iter()
-        .map(|disk| (disk.path(), disk.is_writable()));
+        .map(|disk| (disk.path(), disk.keeps_writes()));
     let files = [&args.kernel, &args.initrd].into_iter().flatten();
     let mut folders = BTreeMap::<PathBuf, bool>::new();
     for (file, is_writable) in files.map(|file| (file.as_path(), false)).chain(disks) {
@@ -191,12 +208,12 @@ fn lab_plan(lab: &Lab, guest: &Guest, name: &Name, has_broker: bool) -> anyhow::
     Ok(plan)
 }
 
-/// The options that the tallyvm inside gets another value for, mostly because they are paths.
+/// The options that the tallyvm inside gets none or another value for, mostly because they are paths.
 /// Any other is passed on as it was typed.
 #[rustfmt::skip]
-const REPLACED: [&str; 15] = [
-    "broker", "console", "count-into", "cpus", "disk", "initrd", "kernel", "lab", "memory", "name",
-    "record", "record-through", "restore", "share", "summary",
+const REPLACED: [&str; 17] = [
+    "api", "broker", "console", "count-into", "cpus", "detach", "disk", "initrd", "kernel",
+    "lab", "memory", "name", "record", "record-through", "restore", "share", "summary",
 ];
 
 fn inner_options(guest: &Guest, name: &Name) -> io::Result<Vec<OsString>> {
@@ -219,13 +236,10 @@ fn inner_options(guest: &Guest, name: &Name) -> io::Result<Vec<OsString>> {
         }
     }
     for disk in &args.disk {
-        let mut text = OsString::from(disk.path.canonicalize()?);
-        text.push(if disk.is_writable {
-            ",rw,format=raw"
-        } else {
-            ",ro,format=raw"
-        });
-        option("disk", text);
+        option("disk", disk.spelled_out()?);
+    }
+    if guest.user_net().is_some() {
+        option("net-relay", NET_RELAY.into());
     }
     option("summary", Path::new(SCRATCH).join(SUMMARY).into());
     if args.console.is_some() {
@@ -254,7 +268,10 @@ fn inner_options(guest: &Guest, name: &Name) -> io::Result<Vec<OsString>> {
     }
     words.extend(args.as_typed(&REPLACED));
     words.push("--".into());
-    words.extend(args.command.iter().cloned());
+    words.extend(match &guest.kind {
+        Kind::Session(plan) if args.detach => plan.command.clone(),
+        _ => args.command.clone(),
+    });
     Ok(words)
 }
 
@@ -320,7 +337,18 @@ impl Running for Proxy {
         }
     }
 
-    fn profile(&self, request: AnyRequest, _: Client) -> anyhow::Result<Answer> {
+    fn is_ready(&self) -> bool {
+        let ask = |inner| condition::ask(&inner, &ExtraRequest::Condition, TIME_TO_ANSWER).ok();
+        let condition = self.lab.connect(&self.socket).ok().and_then(ask);
+        let is_ready = condition.is_some_and(|it: Condition| it.is_ready);
+        if !is_ready {
+            // Each question takes time from the guest's boot.
+            thread::sleep(BETWEEN_LOOKS);
+        }
+        is_ready
+    }
+
+    fn answer(&self, request: AnyRequest, _: Client) -> anyhow::Result<Answer> {
         use AnyRequest::{Basic, Extra};
         if matches!(
             request,
@@ -328,7 +356,7 @@ impl Running for Proxy {
         ) {
             return Ok(Response::Elsewhere.into());
         }
-        let inner = self.lab.connect(&self.socket)?;
+        let inner = (self.lab.connect(&self.socket)).context("it has not started yet")?;
         let response = control::exchange(&inner, &request, vms::TIMEOUT)?;
         Ok(Answer::with_stream(response, move |client| {
             splice(&client, &inner)

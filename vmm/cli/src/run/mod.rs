@@ -3,8 +3,11 @@
 //! | Module | Job |
 //! |---|---|
 //! | `guest` | checks what is to be booted, and finds or builds its files |
+//! | `disk_kernel`, `passt` | read a disk's own kernel; start the user-mode network |
 //! | `on_kvm`, `in_lab` | run it here, or hand it to another tallyvm in a lab |
 //! | `supervisor` | answers signals and the control socket meanwhile |
+//! | `operating` | answers `pause`, `exec`, `console` and the API |
+//! | `detach` | goes into the background, and says when it runs |
 //! | `profiling` | answers the profiler, and records for `--record` |
 //! | `counting` | counts the command, for `tallyvm count` |
 //! | `tenancy` | finds its broker, and gets its lease |
@@ -13,10 +16,14 @@
 mod args;
 mod console;
 mod counting;
+mod detach;
 mod devices;
+mod disk_kernel;
 mod guest;
 mod in_lab;
 mod on_kvm;
+mod operating;
+mod passt;
 mod profiling;
 mod summary;
 mod supervisor;
@@ -36,13 +43,16 @@ use tallyvm_machine::control::{self, Claim};
 use tallyvm_machine::host::{self, Kvm};
 use tallyvm_machine::snapshot::Snapshot;
 
-pub(crate) use args::Args;
 use args::When;
+pub(crate) use args::{Args, parse_user};
+use detach::Side;
 use guest::Guest;
 use profiling::OwnRecording;
 use summary::{Ending, Reason};
 use supervisor::Supervisor;
 use tenancy::Broker;
+
+use crate::keeper::Keeper;
 
 /// How long a guest with a disk has to obey its power button. Systemd gives a service as long.
 pub(crate) const TIME_TO_SHUT_DOWN: Duration = Duration::from_secs(90);
@@ -64,20 +74,29 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     if args.verbose {
         log::set_max_level(log::LevelFilter::Debug);
     }
+    let starter = match args.detach.then(detach::split).transpose()? {
+        Some(Side::Starter(status)) => return Ok(status),
+        Some(Side::Vm(starter)) => Some(Arc::new(starter)),
+        None => None,
+    };
     // Whatever can be refused is refused before anything slow starts. The name goes before the
     // files, which may be those of the VM that has it.
     let snapshot = adopt_snapshot(&mut args)?;
     let args = &args;
-    let guest = Guest::check(args, snapshot)?;
+    let mut guest = Guest::check(args, snapshot)?;
     let place = choose_place(args)?;
-    if let Place::Lab { because } = &place {
-        ensure!(
-            !guest.has_network(),
-            "{because}: a lab cannot reach this machine's taps; leave --net out, or make the tap \
+    match &place {
+        Place::Here => guest.look_for_a_kernel()?,
+        Place::Lab { because } => ensure!(
+            guest.nets.iter().all(|net| net.is_user()),
+            "{because}: a lab cannot reach this machine's taps; use --net user, or make the tap \
              and run this inside `tallyvm lab`"
-        );
+        ),
     }
     let claim = Claim::new(args.name.clone())?;
+    let needs_a_keeper = args.detach || args.api.is_some();
+    let keeper =
+        (needs_a_keeper.then(|| Keeper::spawn(claim.name(), args.api.as_deref()))).transpose()?;
     let broker = Broker::find(&guest)?;
     let lease = (broker
         .as_ref()
@@ -93,6 +112,7 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     let emulated = matches!(place, Place::Lab { .. }) || Flavour::current().is_some();
     let supervisor = Supervisor::start(args, claim.name().clone(), emulated, summary_file)?;
     let control = control::Server::start(claim, supervisor.clone())?;
+    detach::announce_when_running(&supervisor, starter.clone());
 
     let end_lease = || lease.iter().for_each(|lease| lease.end());
     let result = match place {
@@ -116,6 +136,11 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         supervisor.summarise(Ending::failure(Reason::Error))
     });
     supervisor.publish(&summary)?;
+    // It may have come and gone between two looks.
+    starter
+        .filter(|_| summary.exit.has_run())
+        .inspect(|it| it.tell(&supervisor));
+    drop(keeper);
     // `tallyvm stop` returns when the name is free, so that comes last.
     drop(control);
     Ok(summary.exit.status.into())

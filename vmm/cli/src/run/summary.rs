@@ -48,6 +48,12 @@ impl Ending {
         Self::new(reason, OWN_FAILURE)
     }
 
+    /// Whether the guest, or its command, ran to an end of its own.
+    pub(super) fn has_run(self) -> bool {
+        use Reason::{Exited, PowerOff, Reset, Signalled};
+        matches!(self.reason, Exited | Signalled | PowerOff | Reset)
+    }
+
     /// The ending that a session's outcome stands for. It tells the user of any that is news.
     pub(super) fn announce(outcome: &Outcome) -> Self {
         let reason = match outcome {

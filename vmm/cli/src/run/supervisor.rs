@@ -31,11 +31,14 @@ pub(super) struct Observed {
 pub(super) trait Running: Send + Sync {
     fn observe(&self) -> Observed;
 
+    /// Whether its command has started, or without one, its guest.
+    fn is_ready(&self) -> bool;
+
     /// Ends it, on behalf of `tallyvm stop`.
     fn stop(&self);
 
-    /// Answers a profiler's request.
-    fn profile(&self, request: AnyRequest, client: Client) -> anyhow::Result<Answer>;
+    /// Answers any other request.
+    fn answer(&self, request: AnyRequest, client: Client) -> anyhow::Result<Answer>;
 
     /// tallyvm has caught a signal. A session catches its own, to pass them to the command.
     fn signal(&self, _number: i32) {}
@@ -123,9 +126,14 @@ impl Supervisor {
         observed
     }
 
+    pub(super) fn is_ready(&self) -> bool {
+        let vm = lock(&self.vm).clone();
+        vm.is_some_and(|vm| vm.is_ready())
+    }
+
     fn pass_on(&self, request: AnyRequest, client: Client) -> Answer {
         let vm = lock(&self.vm).clone().context("it has not started yet");
-        vm.and_then(|vm| vm.profile(request, client))
+        vm.and_then(|vm| vm.answer(request, client))
             .unwrap_or_else(|error| {
                 let reason = crate::remedy::describe(&error);
                 Response::Refused { reason }.into()

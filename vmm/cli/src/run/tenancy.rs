@@ -11,7 +11,7 @@ use std::time::Duration;
 use std::{fs, io, thread};
 
 use anyhow::bail;
-use nix::poll::{PollFd, PollFlags, poll};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tallyvm_images::session::{self, splice};
 use tallyvm_machine::control::Name;
 use vpmu_lease::protocol::Applicant;
@@ -23,7 +23,7 @@ use crate::places;
 /// In the lab.
 pub(super) const RELAY: &str = "/dev/shm/broker";
 const BETWEEN_RELAYS: Duration = Duration::from_millis(200);
-const MILLISECONDS_FOR_THE_RELAY: u16 = 5000;
+const TIME_FOR_THE_RELAY: Duration = Duration::from_secs(5);
 
 pub(super) struct Broker {
     socket: PathBuf,
@@ -73,7 +73,7 @@ impl Broker {
     pub(super) fn join(&self, guest: &Guest, name: &Name) -> anyhow::Result<Arc<Lease>> {
         let socket = self.socket.clone();
         let connector: Connector = match self.is_relayed {
-            true => Box::new(move || await_relay(&socket)),
+            true => Box::new(move || await_relay(&socket, TIME_FOR_THE_RELAY)),
             false => Box::new(move || Connection::dial(&socket)),
         };
         let applicant = Applicant {
@@ -108,11 +108,12 @@ impl Broker {
     }
 }
 
-fn await_relay(path: &Path) -> io::Result<UnixStream> {
+/// In a lab: waits for the tallyvm outside to connect to `path`.
+pub(super) fn await_relay(path: &Path, timeout: Duration) -> io::Result<UnixStream> {
     let listener = UnixListener::bind(path)?;
     let ready = poll(
         &mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)],
-        MILLISECONDS_FOR_THE_RELAY,
+        PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX),
     );
     fs::remove_file(path)?;
     match ready? {

@@ -18,7 +18,9 @@ pub use name::Name;
 pub use protocol::{
     AnyRequest, ExtraRequest, Request, Response, Sampling, Status, exchange, receive, send,
 };
-pub use registry::{Claim, RUNTIME_DIR_VARIABLE, Vm, default_socket_path, running, runtime_folder};
+pub use registry::{
+    Claim, RUNTIME_DIR_VARIABLE, Vm, default_socket_path, running, runtime_folder, sweep,
+};
 pub use server::{Answer, Client, Server, Service};
 
 /// Why a VM cannot be named, found or spoken to.

@@ -78,6 +78,23 @@ pub enum ExtraRequest {
     /// For a client that has a feed. Answered by [`Response::Done`], and then each
     /// [query](vpmu_guest::files) for a file of the guest's is.
     Files,
+    /// Answered by [`Response::Done`] once the guest stands still.
+    Pause,
+    /// Answered by [`Response::Done`].
+    Resume,
+    /// Answered by [`Response::Done`], and a message that says whether the guest runs, and which
+    /// of its losses go on.
+    Condition,
+    /// Answered by [`Response::Done`], and a message with the totals of its vCPUs and devices.
+    Totals,
+    /// Answered by [`Response::Done`]. The connection is then the guest's serial port.
+    Console,
+    /// Answered by [`Response::Done`], and a message that says who the command is to run as. The
+    /// connection is then a session with the guest's init.
+    Exec {
+        /// That of the session's protocol.
+        version: u32,
+    },
 }
 
 /// A request of either kind.

@@ -1,7 +1,7 @@
 //! Where VMs are found: a private folder per user, holding `NAME.lock` and `NAME.sock` per VM.
 //!
 //! A VM is alive while its lock is held, so one that was killed is gone at once, whatever files
-//! it left. The next claim sweeps those away.
+//! it left. The next claim [`sweep`]s those away.
 //!
 //! The folder is `/run/tallyvm` for root and `/dev/shm/tallyvm-UID` for others. Unlike
 //! `XDG_RUNTIME_DIR`, that is the same in a login, under `su` and in a cron job; unlike `/tmp`, it
@@ -180,13 +180,19 @@ impl Folder {
         }
     }
 
-    fn take_lock(&self, wanted: Option<Name>) -> Result<(Name, File), Error> {
-        // Claims take turns, or one could sweep away a file that another has yet to lock.
+    /// Nobody else sweeps or claims while the result lives, or one could remove a file that
+    /// another has yet to lock.
+    fn sweep(&self) -> io::Result<File> {
         let turn = File::open(path_of(&self.handle))?;
         turn.lock()?;
         for name in self.names().filter(|name| self.held_lock(name).is_none()) {
             self.remove(&name);
         }
+        Ok(turn)
+    }
+
+    fn take_lock(&self, wanted: Option<Name>) -> Result<(Name, File), Error> {
+        let _turn = self.sweep()?;
         loop {
             let name = wanted.clone().unwrap_or_else(Name::random);
             match File::create_new(self.entry(&name, LOCK)) {
@@ -241,6 +247,13 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         self.folder.remove(&self.name);
+    }
+}
+
+/// Removes the files that this user's killed VMs have left.
+pub fn sweep() {
+    if let Ok(folder) = Folder::open(runtime_folder(), geteuid()) {
+        let _ = folder.sweep();
     }
 }
 

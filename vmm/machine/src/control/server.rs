@@ -14,9 +14,10 @@ use super::protocol::{Timed, receive, send};
 use super::{AnyRequest, Claim, Error, ExtraRequest, Request, Response};
 
 /// Each client has a thread, so that a slow one delays nobody. Further ones are hung up on.
-const MAX_CLIENTS: usize = 32;
+const MAX_CLIENTS: usize = 64;
 /// Clients that stay must leave room for `ps` and `stop`.
-const MOST_STREAMS: usize = 8;
+const MOST_PROFILERS: usize = 8;
+const MOST_TERMINALS: usize = 32;
 /// How long a client may take over sending its request, and again over reading the response.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -147,6 +148,9 @@ struct Streams {
     profilers: AtomicUsize,
     /// Each goes with a profiler.
     files: AtomicUsize,
+    terminals: AtomicUsize,
+    /// These get one message, and leave.
+    readers: AtomicUsize,
 }
 
 fn refuse(reason: String) -> Answer {
@@ -155,9 +159,15 @@ fn refuse(reason: String) -> Answer {
 
 fn answer(stream: UnixStream, client: Client, service: &dyn Service, streams: &Streams) {
     let request = receive(&mut Timed::new(&stream, TIMEOUT));
-    let streams = match request {
-        Ok(AnyRequest::Extra(ExtraRequest::Files)) => &streams.files,
-        _ => &streams.profilers,
+    let (streams, most, what) = match request {
+        Ok(AnyRequest::Extra(ExtraRequest::Files)) => (&streams.files, MOST_PROFILERS, "profilers"),
+        Ok(AnyRequest::Extra(ExtraRequest::Console | ExtraRequest::Exec { .. })) => {
+            (&streams.terminals, MOST_TERMINALS, "commands and consoles")
+        }
+        Ok(AnyRequest::Extra(ExtraRequest::Condition | ExtraRequest::Totals)) => {
+            (&streams.readers, MAX_CLIENTS, "clients")
+        }
+        _ => (&streams.profilers, MOST_PROFILERS, "profilers"),
     };
     let mut answer = match request {
         Ok(AnyRequest::Basic(request)) => service.handle(request, client),
@@ -165,13 +175,11 @@ fn answer(stream: UnixStream, client: Client, service: &dyn Service, streams: &S
         Err(Error::Io(_) | Error::Timeout) => return,
         Err(_) => refuse(UNKNOWN.into()),
     };
-    let one_more = |count| (count < MOST_STREAMS).then_some(count + 1);
+    let one_more = |count| (count < most).then_some(count + 1);
     if answer.stream.is_some()
         && (streams.fetch_update(Ordering::SeqCst, Ordering::SeqCst, one_more)).is_err()
     {
-        answer = refuse(format!(
-            "it has {MOST_STREAMS} profilers already; end one of them"
-        ));
+        answer = refuse(format!("it has {most} {what} already; end one of them"));
     }
     // A client that has left is not our concern. A stream finds that out for itself.
     let _ = send(&mut Timed::new(&stream, TIMEOUT), &answer.response);

@@ -1,5 +1,7 @@
 //! The parts that KVM emulates: the interrupt controllers, the interval timer and its clock.
 
+use std::time::Duration;
+
 use kvm_bindings::{
     KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_PIT_SPEAKER_DUMMY,
     kvm_clock_data, kvm_irqchip, kvm_pit_config, kvm_pit_state2,
@@ -55,8 +57,8 @@ impl State {
         })
     }
 
-    /// The guest's time goes on from where it was.
-    pub(crate) fn restore(&self, vm: &VmFd) -> Result<()> {
+    /// The guest's time goes on from `later` than where it was.
+    pub(crate) fn restore(&self, vm: &VmFd, later: Duration) -> Result<()> {
         for chip in &self.controllers {
             vm.set_irqchip(chip)
                 .context("restore an interrupt controller")?;
@@ -65,7 +67,7 @@ impl State {
             vm.set_pit2(timer).context("restore the interval timer")?;
         }
         let clock = kvm_clock_data {
-            clock: self.clock,
+            clock: self.clock.wrapping_add(later.as_nanos() as u64),
             ..Default::default()
         };
         vm.set_clock(&clock).context("set the guest's clock")

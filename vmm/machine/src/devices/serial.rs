@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
 use kvm_ioctls::VmFd;
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,7 @@ pub(crate) const FIRST_PORT: u16 = 0x3f8;
 pub(super) const LAST_PORT: u16 = 0x3ff;
 pub(crate) const IRQ: u32 = 4;
 
+const TIME_TO_TAKE_A_KEY: Duration = Duration::from_secs(10);
 const RECEIVE_INTERRUPT: u8 = 1;
 const REQUEST_TO_SEND: u8 = 1 << 1;
 const LOOPBACK: u8 = 1 << 4;
@@ -97,25 +99,31 @@ impl Serial {
         self.touched.notify_one();
     }
 
-    /// Feeds `input` to the guest, on a thread of its own since it may be any kind of file.
+    /// Returns whether the guest has taken the byte in time.
     ///
     /// Linux throws away what arrives before its driver is open, so it gets `flow_control`.
     /// Bare-metal guests mostly poll, and never ask for input.
-    pub(crate) fn feed(self: Arc<Self>, input: File, flow_control: bool) -> Result<()> {
-        let wants_input = move |uart: &Uart| {
+    fn send(&self, byte: u8, flow_control: bool, timeout: Duration) -> bool {
+        let is_full = |uart: &mut Uart| {
             let state = uart.state();
             let is_open = state.interrupt_enable & RECEIVE_INTERRUPT != 0
                 && state.modem_control & (REQUEST_TO_SEND | LOOPBACK) == REQUEST_TO_SEND;
-            uart.fifo_capacity() > 0 && (is_open || !flow_control)
+            uart.fifo_capacity() == 0 || flow_control && !is_open
         };
+        let ready = (self.touched).wait_timeout_while(lock(&self.uart), timeout, is_full);
+        let (mut uart, wait) = ready.unwrap_or_else(PoisonError::into_inner);
+        !wait.timed_out() && uart.enqueue_raw_bytes(&[byte]).is_ok()
+    }
+
+    pub(crate) fn type_in(&self, bytes: &[u8], flow_control: bool) -> bool {
+        (bytes.iter()).all(|&byte| self.send(byte, flow_control, TIME_TO_TAKE_A_KEY))
+    }
+
+    /// Feeds `input` to the guest, on a thread of its own since it may be any kind of file.
+    pub(crate) fn feed(self: Arc<Self>, input: File, flow_control: bool) -> Result<()> {
         let feed = move || {
             for byte in BufReader::new(input).bytes().map_while(io::Result::ok) {
-                let ready = self
-                    .touched
-                    .wait_while(lock(&self.uart), |uart| !wants_input(uart));
-                let _ = ready
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .enqueue_raw_bytes(&[byte]);
+                self.send(byte, flow_control, Duration::MAX);
             }
         };
         let thread = std::thread::Builder::new().name("serial input".into());

@@ -41,12 +41,27 @@ pub enum DiskError {
         cause: io::Error,
         remedy: &'static str,
     },
-    #[error("the disk {} is in use; end the VM that has it, or add `,ro` for both", .0.display())]
+    #[error("the disk {} is in use; end the VM that has it, or add `,ro` or `,ephemeral` for both", .0.display())]
     InUse(PathBuf),
     #[error("the disk {} is a {} image; make it raw with `qemu-img convert -O raw`, or add `,format=raw` if a guest has only made it look like one", .0.display(), .1)]
     NotRaw(PathBuf, &'static str),
     #[error("the disk {} is empty; give it a size, as with `truncate -s 1G`", .0.display())]
     Empty(PathBuf),
+    #[error("the disk {} is a qcow2 image; add `,format=qcow2`, or `,format=raw` if a guest has only made it look like one", .0.display())]
+    Unnamed(PathBuf),
+    #[error("{0:?} is not a qcow2 image; `qemu-img info` shows its format")]
+    NotQcow2(PathBuf),
+    #[error(
+        "cannot read the image {0:?}: {1}; copy it again, repair it with `qemu-img check -r all`, \
+         or make a plain one with `qemu-img convert -O qcow2`"
+    )]
+    Damaged(PathBuf, String),
+    #[error("the image {0:?} {1}; make a plain one with `qemu-img convert -O qcow2`")]
+    Unsupported(PathBuf, &'static str),
+    #[error("cannot use {1:?}, the backing file of {0:?}: {2}")]
+    Backing(PathBuf, String, String),
+    #[error("cannot keep an ephemeral disk's writes in {}: {}; set TMPDIR to a folder with room", .0.display(), .1)]
+    Overlay(PathBuf, io::Error),
 }
 
 /// Why a tap cannot be used.

@@ -1,7 +1,6 @@
 //! Answers a profiler's queries for the files that only the guest has.
 
 use std::io::BufReader;
-use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 
@@ -34,7 +33,7 @@ impl GuestFiles {
         };
         let disk = lock(board.disks.get(index as usize)?).disk.clone();
         let mut bytes = vec![0; query.length_within(disk.size)];
-        disk.file.read_exact_at(&mut bytes, query.offset).ok()?;
+        disk.read_exact_at(&mut bytes, query.offset).ok()?;
         Some(Part {
             identity: 0,
             size: disk.size,

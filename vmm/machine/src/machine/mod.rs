@@ -189,6 +189,8 @@ impl Machine {
             Arc::clone(&board.bus.serial).feed(input.into(), is_linux)?;
         }
         let board = Arc::new(board);
+        let disks = board.disks.iter().map(|disk| lock(disk));
+        let users_disks = disks.filter(|block| block.disk.own_serial.is_none());
         let handle = Handle {
             ending: board.ending.clone(),
             pmu: board.pmu.clone(),
@@ -197,6 +199,9 @@ impl Machine {
             freezer: Arc::default(),
             feeds: Arc::default(),
             traces: Arc::default(),
+            is_paused: Arc::default(),
+            disks: users_disks.map(|block| block.traffic.clone()).collect(),
+            nets: (board.nets.iter().map(|net| lock(net).traffic.clone())).collect(),
             is_linux,
         };
         Ok(Self {

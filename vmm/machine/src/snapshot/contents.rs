@@ -1,12 +1,10 @@
 //! Reads the pages of a file that are not zeros, and takes its fingerprint.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 
-use nix::errno::Errno;
-use nix::unistd::{Whence, lseek};
 use serde::{Deserialize, Serialize};
+
+use crate::devices::virtio::Backend;
 
 const PAGE: usize = 4096;
 /// The most bytes in a run of pages.
@@ -41,21 +39,19 @@ impl Checksum {
 /// Shows `each` the runs of pages that are not zeros, with their offsets. It gets an empty one now
 /// and then too, however many zeros there are.
 pub(super) fn read(
-    file: &File,
+    file: &dyn Backend,
     size: u64,
     mut each: impl FnMut(u64, &[u8]) -> io::Result<()>,
 ) -> io::Result<Fingerprint> {
     let (mut checksum, mut buffer) = (Checksum::default(), vec![0; LONGEST_RUN]);
     let mut offset = 0;
     while offset < size {
-        offset = match lseek(file, offset as i64, Whence::SeekData) {
-            Ok(data) => offset.max(data as u64 / PAGE as u64 * PAGE as u64),
-            Err(Errno::ENXIO) => break,
-            // A block device has no holes to skip.
-            Err(_) => offset,
+        let Some(data) = file.next_data(offset) else {
+            break;
         };
+        offset = offset.max(data / PAGE as u64 * PAGE as u64);
         let chunk = &mut buffer[..size.saturating_sub(offset).min(LONGEST_RUN as u64) as usize];
-        file.read_exact_at(chunk, offset)?;
+        file.read_bytes(chunk, offset)?;
         let has_data = Vec::from_iter(
             chunk
                 .chunks(PAGE)
@@ -76,6 +72,6 @@ pub(super) fn read(
     Ok(checksum.finish(size))
 }
 
-pub(super) fn fingerprint(file: &File, size: u64) -> io::Result<Fingerprint> {
+pub(super) fn fingerprint(file: &dyn Backend, size: u64) -> io::Result<Fingerprint> {
     read(file, size, |_, _| Ok(()))
 }

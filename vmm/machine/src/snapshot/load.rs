@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use kvm_ioctls::{Cap, VcpuFd};
 use vm_memory::GuestMemoryMmap;
@@ -14,7 +15,7 @@ use super::contents::{self, Checksum, Fingerprint, LONGEST_RUN};
 use super::state::{SavedDisk, State};
 use super::{Error, INITRD, KERNEL, MEMORY, STATE, disk_name, features};
 use crate::board::Board;
-use crate::devices::virtio::{Disk, Mac, Tap};
+use crate::devices::virtio::{Disk, DiskAccess, DiskFormat, DiskOptions, Mac, Tap};
 use crate::error::{self, DiskError, Result};
 use crate::vpmu_options::VpmuOptions;
 use crate::{host, memory};
@@ -33,17 +34,20 @@ fn open(path: &Path) -> Result<(File, u64), Error> {
 }
 
 /// Opens `path` as the disk that was `saved`, whose `copy` in the snapshot must stay as it is.
-fn reopen(saved: &SavedDisk, path: &Path, copy: &Path) -> Result<Disk> {
+fn reopen(saved: &SavedDisk, path: &Path, options: DiskOptions, copy: &Path) -> Result<Disk> {
     let identity = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino())).ok();
-    if saved.is_writable && identity(copy).is_some_and(|copy| identity(path) == Some(copy)) {
+    let keeps_writes = options.access == DiskAccess::Writable;
+    if keeps_writes && identity(copy).is_some_and(|copy| identity(path) == Some(copy)) {
         return Err(Error::OwnCopy(path.into()).into());
     }
     let remedy = match saved.has_copy {
         true => format!("copy {} to a new file, and use that", copy.display()),
         false => "use a copy from the time of the snapshot".into(),
     };
-    match Disk::open_raw(path, saved.is_writable) {
-        Ok(disk) if contents::fingerprint(&disk.file, disk.size).ok() != Some(saved.contents) => {
+    match Disk::open_with(path, options) {
+        Ok(disk)
+            if contents::fingerprint(&*disk.backend, disk.size).ok() != Some(saved.contents) =>
+        {
             Err(Error::OtherDisk {
                 path: disk.path,
                 remedy,
@@ -158,6 +162,13 @@ impl Snapshot {
     /// Opens its disks, at their own paths or at `moved` ones, and checks that they are as it left them.
     /// Each of those says whether it may be written to.
     pub fn disks(&self, moved: &[(PathBuf, bool)]) -> Result<Vec<Disk>> {
+        let raw =
+            |(path, is_writable): &(PathBuf, _)| (path.clone(), DiskOptions::raw(*is_writable));
+        self.disks_with(&Vec::from_iter(moved.iter().map(raw)))
+    }
+
+    /// The same for images of any format. A moved one is raw unless its options say otherwise.
+    pub fn disks_with(&self, moved: &[(PathBuf, DiskOptions)]) -> Result<Vec<Disk>> {
         let saved = &self.state.disks;
         let count = saved
             .iter()
@@ -175,30 +186,67 @@ impl Snapshot {
                 disks.push(Disk::built_in(&copy, serial)?);
                 continue;
             }
-            let path = match moved.next() {
-                Some((_, false)) if saved.is_writable => {
+            let (path, mut options) = match moved.next() {
+                Some((_, options))
+                    if saved.is_writable && options.access == DiskAccess::ReadOnly =>
+                {
                     return Err(Error::Differs(format!("writes to disk {index}"), "`,ro`").into());
                 }
-                moved => moved.map_or(&saved.path, |(path, _)| path),
+                Some((path, options)) => (path, *options),
+                // Its writes are nowhere else.
+                None if saved.is_ephemeral => {
+                    let access = DiskAccess::Ephemeral;
+                    (
+                        &copy,
+                        DiskOptions {
+                            access,
+                            ..DiskOptions::default()
+                        },
+                    )
+                }
+                None => {
+                    let options = DiskOptions {
+                        format: Some(saved.format),
+                        allows_any_backing: saved.allows_any_backing,
+                        access: DiskAccess::Writable,
+                    };
+                    (&saved.path, options)
+                }
             };
-            disks.push(reopen(saved, path, &copy)?);
+            // The guest may have written any header.
+            options.format.get_or_insert(DiskFormat::Raw);
+            if !saved.is_writable {
+                options.access = DiskAccess::ReadOnly;
+            }
+            disks.push(reopen(saved, path, options, &copy)?);
         }
         Ok(disks)
     }
 
     /// Attaches to its own taps, or to `others`. The guest keeps its addresses.
     pub fn taps(&self, others: &[(String, Option<Mac>)]) -> Result<Vec<Tap>> {
+        let open = |(name, mac): (String, Mac)| Tap::open(&name, Some(mac));
+        self.cards(others)?.into_iter().map(open).collect()
+    }
+
+    /// The names and addresses that [`Self::taps`] would use. A name may be [`Tap::USER`].
+    pub fn cards(&self, others: &[(String, Option<Mac>)]) -> Result<Vec<(String, Mac)>, Error> {
         let saved = &self.state.taps;
         if !others.is_empty() && others.len() != saved.len() {
-            return Err(Error::Count(saved.len(), "net").into());
+            return Err(Error::Count(saved.len(), "net"));
         }
-        let open = |(index, (own, mac)): (usize, &(String, Mac))| match others.get(index) {
+        let card = |(index, (own, mac)): (usize, &(String, Mac))| match others.get(index) {
             Some((_, Some(other))) if other != mac => {
-                Err(Error::Differs(format!("has the address {mac}"), "mac=").into())
+                Err(Error::Differs(format!("has the address {mac}"), "mac="))
             }
-            other => Tap::open(other.map_or(own, |(name, _)| name), Some(*mac)),
+            // The two kinds have different features.
+            Some((name, _)) if (name == Tap::USER) != (own == Tap::USER) => {
+                let kind = if own == Tap::USER { own } else { "tap" };
+                Err(Error::Differs(format!("has a {kind}"), "this --net"))
+            }
+            other => Ok((other.map_or(own, |(name, _)| name).clone(), *mac)),
         };
-        saved.iter().enumerate().map(open).collect()
+        saved.iter().enumerate().map(card).collect()
     }
 
     /// Whether its guest has a network.
@@ -249,6 +297,10 @@ impl Snapshot {
         let has_kvms_pmu = state.vpmu.is_some() && !board.pmu.is_emulated();
         // They were saved one after another, and none may go back.
         let tsc = state.vcpus.iter().filter_map(|vcpu| vcpu.kvm.tsc()).max();
+        // Linux takes its time from either clock, and checks one against the other.
+        let away = self.time_away();
+        let ticks = away.as_micros() * u128::from(state.tsc_khz) / 1000;
+        let tsc = tsc.map(|tsc| tsc.wrapping_add(ticks as u64));
         for (vcpu, saved) in vcpus.iter().zip(&state.vcpus) {
             // Within 250 ppm, as two calibrations of one crystal are.
             let is_near = board.tsc_khz.abs_diff(state.tsc_khz) <= state.tsc_khz / 4000;
@@ -262,11 +314,26 @@ impl Snapshot {
                 return Err(Error::Unrunnable(why).into());
             }
             saved.kvm.restore(vcpu, tsc, has_kvms_pmu)?;
+            // Tells the guest's watchdogs that it was stopped, if it has KVM's clock.
+            let _ = vcpu.kvmclock_ctrl();
         }
         board.tsc_khz = state.tsc_khz;
-        state.chipset.restore(&board.vm)?;
+        state.chipset.restore(&board.vm, away)?;
         board.pmu.restore(&state.hooks, &board.memory, &vcpus[0])?;
         board.bus.restore(&state.bus)
+    }
+
+    /// How far the guest's clocks must advance to be right. Without KVM's clock it could not be
+    /// told that it was stopped, so then they go on from where they were.
+    fn time_away(&self) -> Duration {
+        let has_kvms_clock = self
+            .state
+            .vcpus
+            .iter()
+            .any(|vcpu| vcpu.kvm.has_kvms_clock());
+        let taken_at = self.state.taken_at.filter(|_| has_kvms_clock);
+        let away = taken_at.and_then(|at| SystemTime::UNIX_EPOCH.elapsed().ok()?.checked_sub(at));
+        away.unwrap_or_default()
     }
 
     pub(crate) fn load_memory(&self, memory: &GuestMemoryMmap) -> Result<(), Error> {

@@ -45,7 +45,7 @@ pub fn check_not_saved(disk: &Disk) -> Result<(), Error> {
         && crate::boot::open(&path.with_file_name(STATE))
             .is_ok_and(|(mut file, _)| file.read_exact(&mut start).is_ok())
         && start == state::MAGIC.as_bytes();
-    match is_saved && disk.is_writable() {
+    match is_saved && disk.keeps_writes() {
         true => Err(Error::OwnCopy(path.into())),
         false => Ok(()),
     }

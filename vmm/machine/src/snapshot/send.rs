@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +11,7 @@ use super::state::{SavedDisk, State, seal};
 use super::{INITRD, KERNEL, MEMORY, STATE, disk_name};
 use crate::board::Board;
 use crate::devices::chipset;
+use crate::devices::virtio::{Backend, DiskAccess};
 use crate::error::{Context, Result};
 use crate::requests::{Mailbox, VcpuRequest};
 use crate::sync::lock;
@@ -52,7 +53,12 @@ impl<W: Write> Stream<'_, W> {
         Ok(offset + length as u64)
     }
 
-    pub(super) fn copy(&mut self, name: &str, file: &File, size: u64) -> io::Result<Fingerprint> {
+    pub(super) fn copy(
+        &mut self,
+        name: &str,
+        file: &dyn Backend,
+        size: u64,
+    ) -> io::Result<Fingerprint> {
         self.tell(&Piece::File(name.into(), size))?;
         self.read(file, size, |stream, offset, run| {
             stream.bytes(offset, &[run]).map(drop)
@@ -78,7 +84,7 @@ impl<W: Write> Stream<'_, W> {
     /// Like [`contents::read`], while the client hears that we are alive.
     fn read(
         &mut self,
-        file: &File,
+        file: &dyn Backend,
         size: u64,
         mut each: impl FnMut(&mut Self, u64, &[u8]) -> io::Result<()>,
     ) -> io::Result<Fingerprint> {
@@ -119,19 +125,25 @@ pub(crate) fn send<W: Write>(
         let vcpus = vcpus.iter().map(|vcpu| vcpu.ask(VcpuRequest::Save));
         let vcpus = vcpus.collect::<Result<_>>()?;
         let chipset = chipset::State::save(&board.vm)?;
+        let taken_at = SystemTime::UNIX_EPOCH.elapsed().ok();
 
         let mut saved_disks = Vec::new();
         for (index, block) in disks.iter_mut().enumerate() {
             block.flush().context("flush a disk")?;
             let disk = &block.disk;
-            let has_copy = disk.own_serial.is_some() || disk.is_writable && copies_disks;
+            let is_ephemeral = disk.options.access == DiskAccess::Ephemeral;
+            let has_copy =
+                disk.own_serial.is_some() || is_ephemeral || disk.is_writable() && copies_disks;
             let contents = match has_copy {
-                true => stream.copy(&disk_name(index), &disk.file, disk.size),
-                false => stream.read(&disk.file, disk.size, |_, _, _| Ok(())),
+                true => stream.copy(&disk_name(index), &*disk.backend, disk.size),
+                false => stream.read(&*disk.backend, disk.size, |_, _, _| Ok(())),
             };
             saved_disks.push(SavedDisk {
                 path: disk.path.clone(),
-                is_writable: disk.is_writable,
+                is_writable: disk.is_writable(),
+                format: disk.options.format.unwrap_or_default(),
+                allows_any_backing: disk.options.allows_any_backing,
+                is_ephemeral,
                 own_serial: disk.own_serial.clone(),
                 contents: contents.context(SEND)?,
                 has_copy,
@@ -167,6 +179,7 @@ pub(crate) fn send<W: Write>(
             cpuid: board.cpuid.clone(),
             hooks: board.pmu.save(),
             memory_size,
+            taken_at,
             bus,
             chipset,
             vcpus,

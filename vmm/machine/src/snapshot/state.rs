@@ -1,6 +1,7 @@
 //! The file `state`: a line with the format's version and a checksum, and then JSON.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use vpmu_core::{Cpuid, Layout};
@@ -9,7 +10,7 @@ use vpmu_kvm::VmPmuState;
 use super::Error;
 use super::contents::Fingerprint;
 use crate::cpuid::MAX_CPUS;
-use crate::devices::virtio::Mac;
+use crate::devices::virtio::{DiskFormat, Mac};
 use crate::devices::{BusState, chipset};
 use crate::vcpu_state::SavedVcpu;
 
@@ -33,6 +34,9 @@ pub(super) struct State {
     pub(super) disks: Vec<SavedDisk>,
     pub(super) taps: Vec<(String, Mac)>,
     pub(super) tsc_khz: u32,
+    /// The host's time since 1970, when the guest's clocks were read.
+    #[serde(default)]
+    pub(super) taken_at: Option<Duration>,
     pub(super) cpuid: Cpuid,
     pub(super) hooks: VmPmuState,
     pub(super) bus: BusState,
@@ -44,6 +48,12 @@ pub(super) struct State {
 pub(super) struct SavedDisk {
     pub(super) path: PathBuf,
     pub(super) is_writable: bool,
+    #[serde(default)]
+    pub(super) format: DiskFormat,
+    #[serde(default)]
+    pub(super) allows_any_backing: bool,
+    #[serde(default)]
+    pub(super) is_ephemeral: bool,
     pub(super) own_serial: Option<String>,
     pub(super) has_copy: bool,
     pub(super) contents: Fingerprint,

@@ -102,6 +102,7 @@ impl VcpuControl {
             VcpuRequest::ReadStats(reply) => {
                 _ = reply.send(VcpuStats::read(&vcpu.fd, self.schedstat.as_ref()))
             }
+            VcpuRequest::ReadUsage(reply) => _ = reply.send(Ok(vcpu.pmu.usage())),
             VcpuRequest::RecordSwitches(module, reply) => {
                 let _ = reply.send(
                     SwitchRing::new(module).context("record switches with the host's module"),

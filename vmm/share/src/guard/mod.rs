@@ -17,8 +17,8 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use virtiofsd::filesystem::{
-    Context, Entry, Extensions, FileSystem, FsOptions, OpenOptions, SerializableFileSystem,
-    SetattrValid, ZeroCopyReader, ZeroCopyWriter,
+    Context, Entry, Extensions, FileSystem, FsOptions, OpenOptions, SetattrValid, ZeroCopyReader,
+    ZeroCopyWriter,
 };
 use virtiofsd::fuse::{Attr, ROOT_ID, SetattrIn};
 
@@ -293,6 +293,3 @@ where
         self.inner.rmdir(ctx, parent, name)
     }
 }
-
-/// The defaults refuse: a server's state is not migrated.
-impl<F> SerializableFileSystem for Guard<F> {}

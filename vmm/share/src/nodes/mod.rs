@@ -11,14 +11,14 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::io::{self, Result, Write};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
 use virtiofsd::filesystem::{
-    Context, Entry, Extensions, FileSystem, FsOptions, OpenOptions, SerializableFileSystem,
-    SetattrValid, ZeroCopyReader, ZeroCopyWriter,
+    Context, Entry, Extensions, FileSystem, FsOptions, OpenOptions, SetattrValid, ZeroCopyReader,
+    ZeroCopyWriter,
 };
 use virtiofsd::fuse::{Attr, SetattrIn};
 
@@ -78,10 +78,10 @@ macro_rules! forward {
 
 /// Forwards requests that make an entry in a folder.
 macro_rules! make {
-    ($([$parent:ident / $entry:ident $(, $node:ident)?] fn $name:ident ($($arg:ident: $type:ty),*);)*) => {
+    ($([$parent:ident / $entry:ident] fn $name:ident ($($arg:ident: $type:ty),*);)*) => {
         $(fn $name(&self, $($arg: $type),*) -> Result<Entry> {
             let folder = $parent;
-            self.with([$parent $(, $node)?], |table, [$parent $(, $node)?]| {
+            self.with([$parent], |table, [$parent]| {
                 table.admit(&self.files, folder, $entry, self.files.$name($($arg),*)?)
             })
         })*
@@ -144,7 +144,6 @@ impl<F: Files> FileSystem for Nodes<F> {
             ext: Extensions);
         [parent / name] fn symlink(ctx: Context, target: &CStr, parent: u64, name: &CStr,
             ext: Extensions);
-        [parent / name, node] fn link(ctx: Context, node: u64, parent: u64, name: &CStr);
     }
 
     track! {
@@ -191,12 +190,39 @@ impl<F: Files> FileSystem for Nodes<F> {
         umask: u32,
         ext: Extensions,
     ) -> Result<(Entry, Option<u64>, OpenOptions)> {
+        const UNNAMED: u32 = libc::O_TMPFILE as u32;
+        const EXCLUSIVE: u32 = libc::O_EXCL as u32;
+        // The file system beneath knows files only by their names.
+        let stand_in = (flags & UNNAMED == UNNAMED)
+            .then(|| CString::new(format!(".tallyvm-{:016x}", fastrand::u64(..))))
+            .transpose()?;
+        let may_be_linked = flags & EXCLUSIVE == 0;
+        let (name, flags) = match &stand_in {
+            Some(name) => (&**name, flags & !UNNAMED | EXCLUSIVE),
+            None => (name, flags),
+        };
         self.with([parent], |table, [inner]| {
             let (entry, handle, options) =
                 (self.files).create(ctx, inner, name, mode, kill_priv, flags, umask, ext)?;
-            let entry = table.admit(&self.files, parent, name, entry)?;
+            let mut entry = table.admit(&self.files, parent, name, entry)?;
             table.opened(entry.inode);
+            if stand_in.is_some() {
+                table.set_nameless(entry.inode);
+                // A file that has lost its last name can get no other.
+                if !may_be_linked {
+                    table.drop_stand_in(&self.files, entry.inode);
+                    entry.attr_timeout = Duration::ZERO;
+                }
+            }
             Ok((entry, handle, options))
+        })
+    }
+
+    fn link(&self, ctx: Context, node: u64, parent: u64, name: &CStr) -> Result<Entry> {
+        self.with([parent, node], |table, [folder, file]| {
+            let mut entry = self.files.link(ctx, file, folder, name)?;
+            entry.attr.nlink -= u32::from(table.drop_stand_in(&self.files, node));
+            table.admit(&self.files, parent, name, entry)
         })
     }
 
@@ -226,6 +252,3 @@ impl<F: Files> FileSystem for Nodes<F> {
         })
     }
 }
-
-/// The defaults refuse: a server's state is not migrated.
-impl<F> SerializableFileSystem for Nodes<F> {}

@@ -25,6 +25,9 @@ struct Node {
     /// Where it was last seen.
     parent: u64,
     name: CString,
+    /// The guest made it without a name, and that one is ours.
+    has_stand_in: bool,
+    handles: u64,
     /// What tells it from another file that has taken its place.
     number: u64,
     kind: u32,
@@ -145,6 +148,8 @@ impl Table {
         self.node(parent).children += 1;
         let node = self.node(id);
         node.lookups += 1;
+        // The guest has found the stand-in, and moved it.
+        node.has_stand_in &= (node.parent, &*node.name) == (parent, name);
         node.name = name.into();
         let former = std::mem::replace(&mut node.parent, parent);
         if let Some(node) = self.nodes.get_mut(&former) {
@@ -165,12 +170,33 @@ impl Table {
     /// An open file stays awake, since it may lose its name.
     pub(super) fn opened(&mut self, id: u64) {
         self.handles += 1;
+        self.node(id).handles += 1;
         self.pin(id);
     }
 
     pub(super) fn closed(&mut self, files: &impl Files, id: u64) {
         self.handles -= 1;
+        self.node(id).handles -= 1;
+        if self.node(id).handles == 0 {
+            self.drop_stand_in(files, id);
+        }
         self.unpin(files, id);
+    }
+
+    /// The node's name is to go when it is closed, or gets a real one.
+    pub(super) fn set_nameless(&mut self, id: u64) {
+        self.node(id).has_stand_in = true;
+    }
+
+    /// Returns whether that has removed a name.
+    pub(super) fn drop_stand_in(&mut self, files: &impl Files, id: u64) -> bool {
+        let node = self.node(id);
+        if !std::mem::take(&mut node.has_stand_in) {
+            return false;
+        }
+        let (parent, name) = (node.parent, node.name.clone());
+        let unlink = |_: &mut Self, [inner]: [u64; 1]| files.unlink(ourselves(), inner, &name);
+        self.with(files, [parent], unlink).is_ok()
     }
 
     /// Returns the node's ID beneath, after looking up it and its ancestors if they are asleep.

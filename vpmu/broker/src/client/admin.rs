@@ -1,6 +1,8 @@
 //! What `tallyvm quota` asks.
 
-use vpmu_lease::protocol::{PolicyView, Reply, TenantView, UsageView};
+use std::time::Duration;
+
+use vpmu_lease::protocol::{ExtraReply, PolicyView, Reply, TenantView, UsageView};
 
 use crate::audit::Entry;
 use crate::broker::Broker;
@@ -50,6 +52,16 @@ pub(super) async fn usage(broker: &Broker, caller: &Caller) -> Result<Reply, Str
     let tenants = names.filter(|name| may_see(caller, policy.tenants.get(*name)));
     let tenants = tenants.map(view).collect();
     Ok(Reply::Usage { tenants })
+}
+
+pub(super) fn usage_by_vm(broker: &Broker, caller: &Caller) -> ExtraReply {
+    let book = broker.book.borrow();
+    let names =
+        (book.holdings.keys()).filter(|it| may_see(caller, book.rules.policy.tenants.get(*it)));
+    let tenants = names.map(|name| (name.clone(), book.vms_of(name, Duration::MAX)));
+    ExtraReply::UsageByVm {
+        tenants: tenants.collect(),
+    }
 }
 
 pub(super) async fn set(

@@ -14,7 +14,7 @@ use tokio::net::UnixStream;
 use tokio::net::unix::{ReadHalf, UCred, WriteHalf};
 use tokio::task::{spawn_blocking, yield_now};
 use tokio::time::{sleep_until, timeout};
-use vpmu_lease::protocol::{self, MAX_REQUEST, Malformed, Reply, Request};
+use vpmu_lease::protocol::{self, ExtraRequest, MAX_REQUEST, Malformed, Reply, Request};
 
 use crate::broker::Broker;
 use crate::caller::Caller;
@@ -28,6 +28,19 @@ const BURST: Duration = Duration::from_secs(10);
 
 /// A reply, and a descriptor to go with it. The error is the reason for a refusal.
 type Outcome = Result<Option<(Reply, Option<OwnedFd>)>, String>;
+
+enum AnyRequest {
+    Basic(Request),
+    UsageByVm,
+}
+
+fn parse(body: &[u8]) -> Result<AnyRequest, Malformed> {
+    let basic = serde_json::from_slice(body).map(AnyRequest::Basic);
+    basic.or_else(|error| match serde_json::from_slice(body) {
+        Ok(ExtraRequest::UsageByVm) => Ok(AnyRequest::UsageByVm),
+        _ => Err(error.into()),
+    })
+}
 
 fn reply(reply: Reply) -> Outcome {
     Ok(Some((reply, None)))
@@ -68,12 +81,18 @@ pub(crate) async fn serve(
             .ok()?
             .ok()?
         {
-            Ok(body) => (serde_json::from_slice(&body).map_err(Malformed::from), true),
+            Ok(body) => (parse(&body), true),
             Err(malformed) => (Err(malformed), false),
         };
         let outcome = match request {
+            Ok(AnyRequest::UsageByVm) => {
+                send(&mut writer, &admin::usage_by_vm(broker, &caller), None).await?;
+                Ok(None)
+            }
             // Its future is large, and most connections are idle.
-            Ok(request) => Box::pin(handle(broker, id, &caller, &mut tenancy, request)).await,
+            Ok(AnyRequest::Basic(request)) => {
+                Box::pin(handle(broker, id, &caller, &mut tenancy, request)).await
+            }
             Err(malformed) => Err(format!(
                 "the request is bad: {:.300}",
                 malformed.to_string()
@@ -133,7 +152,11 @@ async fn receive(reader: &mut ReadHalf<'_>, first: u8) -> io::Result<Result<Vec<
     Ok(Ok(body))
 }
 
-async fn send(writer: &mut WriteHalf<'_>, reply: &Reply, fd: Option<OwnedFd>) -> Option<()> {
+async fn send(
+    writer: &mut WriteHalf<'_>,
+    reply: &impl serde::Serialize,
+    fd: Option<OwnedFd>,
+) -> Option<()> {
     let bytes = protocol::encode(reply);
     let write = async {
         let mut sent = 0;

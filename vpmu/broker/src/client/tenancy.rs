@@ -92,11 +92,12 @@ impl<'a> Tenancy<'a> {
             published: Some(0),
             ..Holding::default()
         };
-        book.holdings
+        let holding = book
+            .holdings
             .entry(tenant.clone())
-            .or_insert_with(unpublished)
-            .leases
-            .insert(id, lease);
+            .or_insert_with(unpublished);
+        holding.leases.insert(id, lease);
+        holding.vms.join(&vm, id);
         Ok(Self {
             caller: caller.clone(),
             has_taken: false,
@@ -137,6 +138,11 @@ impl<'a> Tenancy<'a> {
     }
 
     fn deny(&self, why: String) -> String {
+        let denial = Usage {
+            denials: 1,
+            ..Usage::default()
+        };
+        self.holding().vms.add(&self.vm, denial);
         (self.broker).deny(self.caller.uid, Some(&self.tenant), Some(&self.vm), why)
     }
 
@@ -218,6 +224,7 @@ impl<'a> Tenancy<'a> {
 
     pub(super) fn report(&self, stamp: Duration, usage: Usage) -> Outcome {
         self.lease().hear(stamp, usage, Instant::now());
+        self.holding().vms.add(&self.vm, usage);
         (self.broker.book.borrow_mut().rules.ledger).add(&self.tenant, usage, today());
         Ok(None)
     }
@@ -270,6 +277,8 @@ impl<'a> Tenancy<'a> {
 
 impl Drop for Tenancy<'_> {
     fn drop(&mut self) {
-        self.holding().leases.remove(&self.id);
+        let mut holding = self.holding();
+        holding.leases.remove(&self.id);
+        holding.vms.leave(&self.vm, self.id, Instant::now());
     }
 }

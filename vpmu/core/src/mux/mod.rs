@@ -94,6 +94,15 @@ impl Multiplexer {
         }
     }
 
+    /// The losses that go on, although they are noted only once.
+    pub(crate) fn standing_losses(&self) -> Vec<LossKind> {
+        let is_unsupported =
+            |it: &Stream| !it.has_expired() && matches!(it.meter, MeterState::Unsupported);
+        let unsupported =
+            (self.streams.iter().any(is_unsupported)).then_some(LossKind::Unsupported);
+        Vec::from_iter(unsupported.into_iter().chain(self.gate.standing_refusal()))
+    }
+
     fn meters(&self) -> usize {
         self.streams
             .iter()
@@ -202,6 +211,7 @@ impl Multiplexer {
 
     /// Makes exactly the wanted events active. Call [`Self::read_active`] first.
     pub(crate) fn activate(&mut self) {
+        self.gate.end_programming();
         self.is_stale = false;
         let mut lacks_a_meter = false;
         for stream in &mut self.streams {

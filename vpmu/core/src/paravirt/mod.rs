@@ -111,6 +111,11 @@ impl<R: GuestRam> Paravirt<R> {
         self.mux.gate.consumption
     }
 
+    /// The losses that go on now, although they were reported only when they began.
+    pub fn standing_losses(&self) -> Vec<LossKind> {
+        self.mux.standing_losses()
+    }
+
     fn reprogram(&mut self) {
         self.counters.ration(&mut self.mux);
         self.mux.activate();

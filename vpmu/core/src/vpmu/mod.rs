@@ -87,6 +87,11 @@ impl Vpmu {
         self.mux.gate.consumption
     }
 
+    /// The losses that go on now, although they were reported only when they began.
+    pub fn standing_losses(&self) -> Vec<LossKind> {
+        self.mux.standing_losses()
+    }
+
     /// The guest's RDMSR.
     pub fn read_msr(&mut self, msr: u32) -> Result<u64, Fault> {
         self.bank.advance(&mut self.mux);

@@ -3,6 +3,7 @@
 mod names;
 
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use vpmu_core::{Event, EventKind, Loss, LossKind, MAX_INTERRUPTS_PER_SECOND};
@@ -13,6 +14,8 @@ use crate::options::SourceKind;
 
 /// A guest can ask for countless events. Past this many entries they are no longer named.
 const NAMED_LIMIT: usize = 16;
+/// For how long after it was last noticed a loss counts as present.
+const RECENT: Duration = Duration::from_secs(5);
 
 /// How a VM's vPMU has fared.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +54,16 @@ pub struct LossReport {
     pub message: String,
 }
 
+/// What a vCPU's vPMU has used, and how it fares now.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct VcpuUsage {
+    /// The time for which its counters have run, added up.
+    pub counter_time: Duration,
+    /// The [kinds](LossReport::kind) of loss that go on, or that the VM had in the last five seconds.
+    pub present_losses: Vec<String>,
+}
+
 /// A kind of loss. New ones go here, since [`LossKind`] is released and cannot grow.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -78,8 +91,11 @@ impl Kind {
     }
 }
 
-/// A loss, and how often it was noticed.
-type Entry = ((Kind, Option<Event>), u64);
+struct Entry {
+    loss: (Kind, Option<Event>),
+    count: u64,
+    last_noticed: Instant,
+}
 
 pub(crate) struct LossLog {
     source: SourceKind,
@@ -102,15 +118,17 @@ impl LossLog {
 
     pub(crate) fn record(&self, kind: Kind, event: Option<Event>) {
         let mut entries = lock(&self.entries);
-        let is_known = entries.iter().any(|(known, _)| *known == (kind, event));
+        let is_known = entries.iter().any(|entry| entry.loss == (kind, event));
         let event = event.filter(|_| is_known || entries.len() < NAMED_LIMIT);
-        match entries
-            .iter_mut()
-            .find(|(known, _)| *known == (kind, event))
-        {
-            Some((_, count)) => *count += 1,
+        let (loss, last_noticed) = ((kind, event), Instant::now());
+        match entries.iter_mut().find(|entry| entry.loss == loss) {
+            Some(entry) => (entry.count, entry.last_noticed) = (entry.count + 1, last_noticed),
             None => {
-                entries.push(((kind, event), 1));
+                entries.push(Entry {
+                    loss,
+                    count: 1,
+                    last_noticed,
+                });
                 drop(entries);
                 log::warn!("{}", self.message(kind, event));
             }
@@ -118,12 +136,27 @@ impl LossLog {
     }
 
     pub(crate) fn has_estimates(&self) -> bool {
-        let multiplexed = |&((kind, _), _): &Entry| kind == Kind::Core(LossKind::Multiplexed);
+        let multiplexed = |entry: &Entry| entry.loss.0 == Kind::Core(LossKind::Multiplexed);
         self.source == SourceKind::Clock || lock(&self.entries).iter().any(multiplexed)
     }
 
+    /// The kinds that were noticed lately, or are among the `standing` ones.
+    pub(crate) fn present(&self, standing: &[LossKind]) -> Vec<String> {
+        let is_present = |entry: &&Entry| {
+            matches!(entry.loss.0, Kind::Core(kind) if standing.contains(&kind))
+                || entry.last_noticed.elapsed() < RECENT
+        };
+        let entries = lock(&self.entries);
+        let present = entries.iter().filter(is_present);
+        present.map(|entry| entry.loss.0.name().into()).collect()
+    }
+
     pub(crate) fn reports(&self) -> Vec<LossReport> {
-        let report = |&((kind, event), count): &Entry| LossReport {
+        let report = |&Entry {
+                          loss: (kind, event),
+                          count,
+                          ..
+                      }: &Entry| LossReport {
             kind: kind.name().into(),
             event: event.map(|event| event.to_string()),
             count,

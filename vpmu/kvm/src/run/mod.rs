@@ -16,6 +16,7 @@ use crate::error::{Context, Error, Result};
 use crate::follow::{BranchSink, Follower, Next};
 use crate::hooks::{HOOK_PORT, Passage};
 use crate::kick::{self, Kickable};
+use crate::losses::VcpuUsage;
 use crate::rdpmc::{RdpmcTrap, SYSCALL_PORT};
 use crate::vcpu::{Cause, Vcpu, Vm};
 use crate::vm::VmPmu;
@@ -269,6 +270,11 @@ impl<'a> VcpuPmu<'a> {
     pub fn forget_events(&mut self, vcpu: &mut Kickable) {
         self.is_syncing_events = false;
         vcpu.set_syncing_events(false);
+    }
+
+    /// `None` unless the PMU is [emulated](VmPmu::is_emulated).
+    pub fn usage(&self) -> Option<VcpuUsage> {
+        self.driver.as_ref().map(Driver::usage)
     }
 
     /// `None` unless the PMU is [emulated](VmPmu::is_emulated).

@@ -14,9 +14,11 @@ use std::time::Duration;
 use std::{iter, thread};
 
 use tallyvm_images::init;
-use tallyvm_images::session::{self, Outcome, Plan, Session};
+use tallyvm_images::session::{self, Outcome, Plan, Session, Setup};
 use tallyvm_machine::control::{Answer, AnyRequest, Client};
-use tallyvm_machine::{Config, Exit, Extras, Handle, LastBranch, Machine, OnLoss, Share};
+use tallyvm_machine::{
+    Config, Exit, Extras, Handle, LastBranch, Machine, OnLoss, Share, Tap, UserNet,
+};
 use tallyvm_share::{Export, Server};
 use vpmu_lease::Lease;
 
@@ -24,14 +26,20 @@ use super::Outputs;
 use super::console::{Console, Outlets, Tail};
 use super::counting::Counting;
 use super::guest::{Guest, Kind};
+use super::operating::{Operated, Workload};
+use super::passt::{self, Passt};
 use super::profiling::{OwnRecording, Profiled};
 use super::summary::{Ending, Reason, Summary};
 use super::supervisor::{Observed, Running, Supervisor};
+use super::tenancy::await_relay;
+use crate::condition::Surroundings;
 use crate::profiler::{Profiler, Recording};
 use crate::{logger, trace};
 
 /// How long a stopped machine may take to wind down. A console that nobody reads never does.
 const WIND_DOWN: Duration = Duration::from_secs(3);
+const TIME_FOR_THE_RELAY: Duration = Duration::from_secs(60);
+
 enum Event {
     /// The machine has stopped, and its console is written out.
     Ended(End),
@@ -60,7 +68,8 @@ pub(super) fn run(
     lease: Option<Arc<Lease>>,
 ) -> anyhow::Result<Summary> {
     let args = guest.args;
-    let (vpmu, taps) = (guest.vpmu()?, guest.taps()?);
+    let vpmu = guest.vpmu()?;
+    let (_passt, taps) = connect_networks(guest)?;
     let must_be_lossless = vpmu
         .as_ref()
         .is_some_and(|vpmu| vpmu.on_loss == OnLoss::Fail);
@@ -103,7 +112,12 @@ pub(super) fn run(
         inbox,
     };
     let ending = match &guest.kind {
-        Kind::Session(plan) => run.command(config, plan, recording, tally)?,
+        Kind::Session(plan) => {
+            let mut setup = guest.setup.clone();
+            setup.modules = files.modules_folder.map(Into::into);
+            setup.network = guest.user_net().map(passt::settings).transpose()?;
+            run.command(config, (plan, setup), recording, tally)?
+        }
         Kind::Disk | Kind::OwnInitrd | Kind::BareMetal => run.on_console(config, recording)?,
     };
 
@@ -113,6 +127,24 @@ pub(super) fn run(
         summary.exit = Ending::failure(Reason::CounterLoss);
     }
     Ok(summary)
+}
+
+fn connect_networks(guest: &Guest) -> anyhow::Result<(Option<Passt>, Vec<Tap>)> {
+    let (mut process, mut taps) = (None, Vec::new());
+    for net in &guest.nets {
+        if !net.is_user() {
+            taps.push(Tap::open(&net.tap, net.mac)?);
+            continue;
+        }
+        let socket;
+        (process, socket) = match &guest.args.net_relay {
+            Some(relay) => (None, await_relay(relay, TIME_FOR_THE_RELAY)?),
+            None => Passt::start(net).map(|(passt, socket)| (Some(passt), socket))?,
+        };
+        let network = UserNet::new(socket, net.loopback.clone());
+        taps.push(Tap::user(network, passt::mac_of(net)));
+    }
+    Ok((process, taps))
 }
 
 fn serve_exports(guest: &Guest) -> Result<(Vec<Server>, Vec<Share>), tallyvm_share::Error> {
@@ -174,7 +206,7 @@ impl Run<'_> {
     fn command(
         &self,
         mut config: Config,
-        plan: &Plan,
+        (plan, setup): (&Plan, Setup),
         recording: Option<OwnRecording>,
         tally: Option<File>,
     ) -> anyhow::Result<Ending> {
@@ -186,8 +218,13 @@ impl Run<'_> {
         if let Some(timeout) = self.guest.args.timeout {
             session.set_timeout(timeout);
         }
+        session.set_setup(setup);
+        let surroundings = Surroundings {
+            user: plan.user.clone(),
+            is_on_disk: plan.is_on_disk,
+        };
         self.supervisor.attach(WithSession {
-            vm: profiled,
+            vm: self.operated(profiled, Workload::Command(session.handle(), surroundings)),
             session: session.handle(),
         });
 
@@ -237,6 +274,14 @@ impl Run<'_> {
             is_bare_metal: matches!(self.guest.kind, Kind::BareMetal),
         };
         Ok((machine, profiled))
+    }
+
+    fn operated(&self, profiled: Profiled, workload: Workload) -> Operated {
+        Operated {
+            console: self.console.clone(),
+            profiled,
+            workload,
+        }
     }
 
     fn record(&self, recording: Option<OwnRecording>) -> anyhow::Result<Option<Recording>> {
@@ -336,20 +381,29 @@ impl Run<'_> {
 }
 
 struct WithSession {
-    vm: Profiled,
+    vm: Operated,
     session: session::Handle,
 }
 
 impl Running for WithSession {
     fn observe(&self) -> Observed {
-        self.vm.observe()
+        self.vm.profiled.observe()
     }
 
-    fn profile(&self, request: AnyRequest, client: Client) -> anyhow::Result<Answer> {
+    fn is_ready(&self) -> bool {
+        self.vm.is_ready()
+    }
+
+    fn answer(&self, request: AnyRequest, client: Client) -> anyhow::Result<Answer> {
         self.vm.answer(request, client)
     }
 
     fn stop(&self) {
         self.session.cancel();
+    }
+
+    /// A paused command could not hear of it.
+    fn signal(&self, _number: i32) {
+        self.vm.machine().resume();
     }
 }

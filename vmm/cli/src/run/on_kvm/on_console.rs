@@ -1,8 +1,9 @@
 //! Runs a guest that has no command, through its reboots to its end.
 
 use std::io::{self, IsTerminal};
-use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::Sender;
+use std::sync::{Arc, Once};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,8 @@ use super::{End, Event, Run, duplicate};
 use crate::process::ECHO;
 use crate::run::TIME_TO_SHUT_DOWN;
 use crate::run::guest::Kind;
-use crate::run::profiling::{OwnRecording, Profiled};
+use crate::run::operating::{Operated, Workload};
+use crate::run::profiling::OwnRecording;
 use crate::run::summary::Ending;
 use crate::run::supervisor::{Observed, Running};
 use crate::terminal::{self, Keyboard};
@@ -42,8 +44,9 @@ impl Run<'_> {
         }
         let (machine, profiled) = self.build(config)?;
         let handle = machine.handle();
+        let has_started = Arc::<AtomicBool>::default();
         self.supervisor.attach(OnConsole {
-            vm: profiled,
+            vm: self.operated(profiled, Workload::Other(has_started.clone())),
             events: self.events.clone(),
         });
         let _keyboard = wants_keys.then(Keyboard::grab);
@@ -52,6 +55,7 @@ impl Run<'_> {
         self.launch(machine, || ())?;
         let _recording = self.record(recording).inspect_err(|_| handle.stop())?;
         handle.resume();
+        has_started.store(true, Ordering::SeqCst);
         self.await_end(&handle)
     }
 
@@ -81,10 +85,15 @@ impl Run<'_> {
                 }
                 Ok(Event::Interrupt(outcome)) => match self.grace_for(&outcome) {
                     Some(grace) if asked_by.is_none() && machine.press_power_button().is_ok() => {
+                        machine.resume();
                         deadline = Some(Instant::now() + grace.min(left));
                         (asked_by, asked_at) = (Some(outcome), Instant::now());
                     }
-                    Some(_) if asked_by.is_some() && asked_at.elapsed() < ECHO => {}
+                    // `stop --now` asks twice on purpose.
+                    Some(_)
+                        if asked_by.is_some()
+                            && asked_at.elapsed() < ECHO
+                            && outcome != Outcome::Cancelled => {}
                     _ => break outcome,
                 },
                 Err(_) if wait < left => {
@@ -136,16 +145,20 @@ impl Run<'_> {
 }
 
 struct OnConsole {
-    vm: Profiled,
+    vm: Operated,
     events: Sender<Event>,
 }
 
 impl Running for OnConsole {
     fn observe(&self) -> Observed {
-        self.vm.observe()
+        self.vm.profiled.observe()
     }
 
-    fn profile(&self, request: AnyRequest, client: Client) -> anyhow::Result<Answer> {
+    fn is_ready(&self) -> bool {
+        self.vm.is_ready()
+    }
+
+    fn answer(&self, request: AnyRequest, client: Client) -> anyhow::Result<Answer> {
         self.vm.answer(request, client)
     }
 

@@ -1,8 +1,7 @@
-//! A block device on a raw image (virtio 1.2, section 5.2). Each has a thread, which does its
+//! A block device (virtio 1.2, section 5.2). Each has a thread, which does its
 //! requests whole and in order.
 
 use std::io::{self, Read, Write};
-use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 
 use tallyvm_virtio::{ActiveQueue, Chain, Device, QUEUE_SIZE, ring};
@@ -16,13 +15,13 @@ use virtio_queue::{Reader, Writer};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::Disk;
+use super::disk::SECTOR;
+use super::{Disk, TrafficCounter};
 use crate::ending::Ending;
 use crate::error::{Context, Result};
 use crate::memory::Memory;
 use crate::sync::lock;
 
-pub(super) const SECTOR: u64 = 512;
 const CHUNK: usize = 128 << 10;
 const LONGEST_SEGMENT: u32 = 64 << 10;
 /// Descriptors may overlap, so RAM sets no limit. A reset or a snapshot waits for a ringful.
@@ -38,6 +37,7 @@ struct Request {
 
 pub(crate) struct Block {
     pub(crate) disk: Disk,
+    pub(crate) traffic: Arc<TrafficCounter>,
     serial: Vec<u8>,
     config: Vec<u8>,
     memory: Memory,
@@ -67,6 +67,7 @@ impl Block {
             doorbell: EventFd::new(EFD_CLOEXEC)
                 .context("create a doorbell")?
                 .into(),
+            traffic: Arc::default(),
             queue: None,
             buffer: vec![0; CHUNK],
             writes_through: true,
@@ -85,6 +86,10 @@ impl Block {
             let mut block = lock(block);
             // A snapshot that has ended the machine must find the disk as it left it.
             if ending.is_reached() {
+                if let Err(error) = block.disk.backend.write_back() {
+                    let path = block.disk.path.display();
+                    log::warn!("the guest's last writes to {path} are lost: {error}");
+                }
                 return;
             }
             block.serve();
@@ -106,8 +111,8 @@ impl Block {
         if self.has_lost_writes {
             return Err(io::Error::other("earlier writes were lost"));
         }
-        match self.disk.is_writable {
-            true => (self.disk.file.sync_data()).inspect_err(|_| self.has_lost_writes = true),
+        match self.disk.is_writable() {
+            true => (self.disk.backend.sync()).inspect_err(|_| self.has_lost_writes = true),
             false => Ok(()),
         }
     }
@@ -134,14 +139,29 @@ impl Block {
         if reader.read_exact(request.as_mut_bytes()).is_err() {
             return Ok(VIRTIO_BLK_S_IOERR);
         }
-        let length = match request.kind {
-            VIRTIO_BLK_T_IN => writer.available_bytes(),
-            VIRTIO_BLK_T_OUT if self.disk.is_writable => reader.available_bytes(),
-            VIRTIO_BLK_T_OUT => return Ok(VIRTIO_BLK_S_IOERR),
+        let traffic = self.traffic.clone();
+        let (flow, length) = match request.kind {
+            VIRTIO_BLK_T_IN => (&traffic.to_guest, writer.available_bytes()),
+            VIRTIO_BLK_T_OUT => (&traffic.from_guest, reader.available_bytes()),
             VIRTIO_BLK_T_FLUSH => return self.flush().map(|()| VIRTIO_BLK_S_OK),
             VIRTIO_BLK_T_GET_ID => return writer.write(&self.serial).map(|_| VIRTIO_BLK_S_OK),
             _ => return Ok(VIRTIO_BLK_S_UNSUPP),
-        } as u64;
+        };
+        let outcome = self.transfer(&request, length as u64, reader, writer);
+        flow.add(matches!(outcome, Ok(VIRTIO_BLK_S_OK)).then_some(length));
+        outcome
+    }
+
+    fn transfer(
+        &mut self,
+        request: &Request,
+        length: u64,
+        reader: &mut Reader,
+        writer: &mut Writer,
+    ) -> io::Result<u32> {
+        if request.kind == VIRTIO_BLK_T_OUT && !self.disk.is_writable() {
+            return Ok(VIRTIO_BLK_S_IOERR);
+        }
         let start = request.sector.saturating_mul(SECTOR);
         let end = start.saturating_add(length);
         if !length.is_multiple_of(SECTOR) || length > LONGEST_REQUEST || end > self.disk.size {
@@ -150,11 +170,11 @@ impl Block {
         for offset in (start..end).step_by(CHUNK) {
             let chunk = &mut self.buffer[..CHUNK.min((end - offset) as usize)];
             if request.kind == VIRTIO_BLK_T_IN {
-                self.disk.file.read_exact_at(chunk, offset)?;
+                self.disk.backend.read_bytes(chunk, offset)?;
                 writer.write_all(chunk)?;
             } else {
                 reader.read_exact(chunk)?;
-                self.disk.file.write_all_at(chunk, offset)?;
+                self.disk.backend.write_bytes(chunk, offset)?;
             }
         }
         if request.kind == VIRTIO_BLK_T_OUT && self.writes_through {
@@ -173,7 +193,7 @@ impl Device for Block {
         1 << VIRTIO_BLK_F_SIZE_MAX
             | 1 << VIRTIO_BLK_F_SEG_MAX
             | 1 << VIRTIO_BLK_F_FLUSH
-            | u64::from(!self.disk.is_writable) << VIRTIO_BLK_F_RO
+            | u64::from(!self.disk.is_writable()) << VIRTIO_BLK_F_RO
     }
 
     fn queue_count(&self) -> u16 {

@@ -1,36 +1,22 @@
-//! A network card whose cable is a tap (virtio 1.2, section 5.1).
+//! The host's end of a network card, and the card's address.
 
-use std::fmt;
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::{fmt, io};
 
-use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
-use tallyvm_virtio::{ActiveQueue, Device, doorbell};
-use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
-use virtio_bindings::virtio_net::{
-    VIRTIO_NET_F_CSUM, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6, VIRTIO_NET_F_MAC,
-};
-use vmm_sys_util::eventfd::EventFd;
 
-use crate::error::{Context, Result, TapError};
-use crate::memory::Memory;
-
-/// `struct virtio_net_hdr_v1`, which the tap reads and writes too, but for its last field.
-const HEADER: usize = 12;
-const BUFFER_COUNT: usize = 10;
-/// A segment that the host is to cut up, with its Ethernet and VLAN headers.
-const LONGEST_PACKET: usize = HEADER + 18 + (64 << 10);
+use super::{HEADER, UserNet};
+use crate::error::{Result, TapError};
 
 /// A unicast Ethernet address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mac([u8; 6]);
+pub struct Mac(pub(super) [u8; 6]);
 
 impl FromStr for Mac {
     type Err = &'static str;
@@ -58,6 +44,11 @@ impl fmt::Display for Mac {
 }
 
 impl Mac {
+    /// Its bytes, in the order of a frame's.
+    pub fn octets(self) -> [u8; 6] {
+        self.0
+    }
+
     /// A local address, which stays the same for one tap of one host.
     fn of(tap: &str) -> Self {
         let mut hasher = DefaultHasher::new();
@@ -69,15 +60,25 @@ impl Mac {
     }
 }
 
-/// A tap of the host's, attached.
+/// What a card's packets go through.
+#[derive(Clone)]
+pub(crate) enum Link {
+    Tap(Arc<File>),
+    User(Arc<UserNet>),
+}
+
+/// The host's end of a network card: a tap, or a [`UserNet`].
 #[derive(Clone)]
 pub struct Tap {
     pub(crate) name: String,
     pub(crate) mac: Mac,
-    pub(crate) file: Arc<File>,
+    pub(crate) link: Link,
 }
 
 impl Tap {
+    /// The name of a card on a user-mode network. It is too long for an interface's.
+    pub const USER: &str = "user-mode network";
+
     /// `mac` is the guest's address.
     pub fn open(name: &str, mac: Option<Mac>) -> Result<Self> {
         let unusable = |why| TapError::Unusable(name.into(), why);
@@ -94,8 +95,17 @@ impl Tap {
         Ok(Self {
             name: name.into(),
             mac: mac.unwrap_or_else(|| Mac::of(name)),
-            file: file.into(),
+            link: Link::Tap(file.into()),
         })
+    }
+
+    /// A card on a user-mode network. `mac` is the guest's address.
+    pub fn user(network: UserNet, mac: Mac) -> Self {
+        Self {
+            name: Self::USER.into(),
+            link: Link::User(network.into()),
+            mac,
+        }
     }
 }
 
@@ -120,113 +130,6 @@ fn attach(name: &str) -> io::Result<File> {
         Errno::result(libc::ioctl(fd, libc::TUNSETOFFLOAD, 0))?;
     }
     Ok(file)
-}
-
-pub(crate) struct Net {
-    pub(crate) tap: Tap,
-    memory: Memory,
-    doorbells: [EventFd; 2],
-    /// The guest's for receiving, then for sending.
-    queues: Option<[ActiveQueue; 2]>,
-    packet: Vec<u8>,
-}
-
-impl Net {
-    pub(crate) fn new(tap: Tap, memory: Memory) -> Result<Self> {
-        Ok(Self {
-            doorbells: [
-                doorbell().context("create a doorbell")?,
-                doorbell().context("create a doorbell")?,
-            ],
-            queues: None,
-            packet: vec![0; LONGEST_PACKET],
-            tap,
-            memory,
-        })
-    }
-
-    /// A packet that is malformed or does not fit is dropped, as on a cable.
-    pub(crate) fn pump(&mut self) {
-        let (Some([receive, transmit]), memory, packet) =
-            (&mut self.queues, &self.memory, &mut self.packet)
-        else {
-            return;
-        };
-        let mut tap = &*self.tap.file;
-        transmit.serve(memory, |chain| {
-            if let Ok(mut reader) = chain.reader(memory)
-                && let Some(packet) = packet.get_mut(..reader.available_bytes())
-                && reader.read_exact(packet).is_ok()
-            {
-                let _ = tap.write(packet);
-            }
-            Some(0)
-        });
-        receive.serve(memory, |chain| {
-            let length = tap.read(packet).ok()?;
-            packet[BUFFER_COUNT..HEADER].copy_from_slice(&1u16.to_le_bytes());
-            let mut writer = chain.writer(memory).ok();
-            let is_written = writer
-                .as_mut()
-                .is_some_and(|writer| writer.write_all(&packet[..length]).is_ok());
-            Some(if is_written { length } else { 0 })
-        });
-    }
-}
-
-impl Device for Net {
-    fn id(&self) -> u32 {
-        VIRTIO_ID_NET
-    }
-
-    fn features(&self) -> u64 {
-        let bits = [
-            VIRTIO_NET_F_MAC,
-            VIRTIO_NET_F_CSUM,
-            VIRTIO_NET_F_HOST_TSO4,
-            VIRTIO_NET_F_HOST_TSO6,
-        ];
-        bits.into_iter().map(|bit| 1 << bit).sum()
-    }
-
-    fn queue_count(&self) -> u16 {
-        2
-    }
-
-    fn config(&self) -> &[u8] {
-        &self.tap.mac.0
-    }
-
-    fn activate(&mut self, _features: u64, queues: Vec<ActiveQueue>) -> io::Result<()> {
-        self.queues = queues.try_into().ok();
-        self.notify(0);
-        Ok(())
-    }
-
-    fn doorbell(&self, queue: u16) -> Option<&EventFd> {
-        self.doorbells.get(usize::from(queue))
-    }
-
-    fn reset(&mut self) {
-        self.queues = None;
-    }
-}
-
-impl MutEventSubscriber for Net {
-    fn init(&mut self, ops: &mut EventOps) {
-        // Edges are enough: when the queues are what holds us up, the guest rings. And an eventfd
-        // has an edge for each write, so it need not be read.
-        let changes = EventSet::IN | EventSet::EDGE_TRIGGERED;
-        let doorbells = self.doorbells.iter().map(AsRawFd::as_raw_fd);
-        for fd in doorbells.chain([self.tap.file.as_raw_fd()]) {
-            ops.add(Events::new_raw(fd, changes))
-                .expect("a new epoll instance takes a tap and an eventfd");
-        }
-    }
-
-    fn process(&mut self, _events: Events, _ops: &mut EventOps) {
-        self.pump();
-    }
 }
 
 #[cfg(test)]
