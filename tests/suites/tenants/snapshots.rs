@@ -9,7 +9,7 @@ use serde_json::Value;
 use tallyvm_tests::broker::Broker;
 use tallyvm_tests::host::{self, assert_refused};
 use tallyvm_tests::root::{Root, assert_exact, start_counting};
-use tallyvm_tests::{Guest, Vm, assert_clean};
+use tallyvm_tests::{Guest, Vm};
 use tempfile::TempDir;
 
 const FIXTURE: &str = concat!(
