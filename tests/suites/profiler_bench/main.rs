@@ -1,5 +1,5 @@
 //! What `tallyvm record` adds to a VM's instructions at its defaults, and how true its shares are.
-//! `docs/profiler.md` has the method.
+//! `docs/profiler.md` has the method. `TALLYVM_BENCH` may list words of the only works to measure.
 
 #![allow(clippy::unwrap_used)]
 
@@ -50,7 +50,9 @@ fn compare() {
         "{:20}{:>8}{:>8}{:>10}{:>14}{:>14}{:>14}",
         "", "alone", "added", "--off-cpu", STATES[0], STATES[1], STATES[2]
     );
-    for (work, command) in WORKS {
+    let chosen = std::env::var("TALLYVM_BENCH").unwrap_or_default();
+    let is_chosen = |(work, _): &(&str, _)| chosen.split(',').any(|word| work.contains(word));
+    for (work, command) in WORKS.into_iter().filter(is_chosen) {
         run(command, 1);
         let mut counter = Watcher::start(&format!("stat {name} --json -e cycles"));
         run(command, SIZE);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::time::Duration;
 
@@ -51,11 +51,9 @@ impl VcpuStats {
             get("exits").saturating_sub(exits.values().sum()),
         );
 
-        let read = |mut file: &File| file.rewind().and_then(|()| io::read_to_string(file));
-        let scheduler = schedstat
-            .map_or(Err(io::ErrorKind::NotFound.into()), read)
+        let [_, queued, _] = schedstat
+            .map_or(Err(io::ErrorKind::NotFound.into()), vpmu_base::schedstat)
             .context("read a vCPU's run-queue time")?;
-        let queued = scheduler.split(' ').nth(1).unwrap_or_default().parse();
         let running =
             clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).context("read a vCPU's run time")?;
         Ok(Self {
@@ -63,7 +61,7 @@ impl VcpuStats {
             running: Duration::from(running).as_nanos() as u64,
             polling: get("halt_poll_success_ns") + get("halt_poll_fail_ns"),
             successful_polls: get("halt_successful_poll"),
-            queued: queued.context("read a vCPU's run-queue time")?,
+            queued,
             exits,
         })
     }

@@ -1,7 +1,7 @@
 //! The threads that work for a VM, as the host's kernel lists them. A VMM's own word would not
 //! do: root profiles other users' VMs.
 
-use std::fs;
+use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
@@ -90,4 +90,26 @@ pub(crate) fn cpus() -> impl Iterator<Item = usize> {
             .parse()
             .ok()
     })
+}
+
+/// What the scheduler has given a thread.
+pub(crate) struct Schedule {
+    file: File,
+    last: [u64; 2],
+}
+
+impl Schedule {
+    pub(crate) fn open(Thread { pid, tid, .. }: Thread) -> Option<Self> {
+        let file = File::open(format!("/proc/{pid}/task/{tid}/schedstat")).ok()?;
+        let mut schedule = Self { file, last: [0; 2] };
+        schedule.take()?;
+        Some(schedule)
+    }
+
+    /// Its nanoseconds on a CPU, and how often it got one, since the last call.
+    pub(crate) fn take(&mut self) -> Option<[u64; 2]> {
+        let [running, _, turns] = vpmu_base::schedstat(&self.file).ok()?;
+        let before = std::mem::replace(&mut self.last, [running, turns]);
+        Some([0, 1].map(|index| self.last[index].saturating_sub(before[index])))
+    }
 }

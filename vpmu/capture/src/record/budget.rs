@@ -1,4 +1,4 @@
-//! Aims to keep recording under 5% of a VM's instructions. `docs/profiler.md` says where it does not.
+//! Keeps recording under 5% of a VM's instructions, together with the [duty cycle](super::duty).
 //!
 //! Samples get about 3% of that, and the tracing of exits 1%. The rest is for the recorder's rounds.
 
@@ -38,16 +38,20 @@ pub(super) struct Budget {
     floor: Arc<AtomicU64>,
     /// The events and the time on a CPU when the rate was last measured.
     measured: (u64, u64),
+    /// Instructions or cycles for each second on a CPU. `None` for any other event.
+    speed: Option<f64>,
 }
 
 impl Budget {
     /// `plan` has the period that gives `frequency`, as far as is known.
     pub(super) fn new(plan: Plan, frequency: u64) -> Self {
-        let base = match plan.event {
-            Event::CYCLES | Event::INSTRUCTIONS => SHORTEST_PERIOD,
-            _ => plan.period.min(LONGEST_PERIOD),
+        let is_work = matches!(plan.event, Event::CYCLES | Event::INSTRUCTIONS);
+        let base = match is_work {
+            true => SHORTEST_PERIOD,
+            false => plan.period.min(LONGEST_PERIOD),
         };
         Self {
+            speed: is_work.then_some(plan.period as f64 * frequency as f64),
             wanted: base,
             floor: Arc::default(),
             measured: (0, 0),
@@ -69,8 +73,14 @@ impl Budget {
             if !(self.wanted * 2 / 5..=self.wanted * 8 / 5).contains(&ideal) {
                 self.wanted = self.nearest_step(ideal);
             }
+            self.speed = self.speed.and(Some(per_second));
             self.measured = (events, nanoseconds);
         }
+    }
+
+    /// The instructions or cycles in this much time on a CPU, if those are what is sampled.
+    pub(super) fn work_in(&self, nanoseconds: u64) -> Option<f64> {
+        self.speed.map(|speed| speed * nanoseconds as f64 / 1e9)
     }
 
     pub(super) fn period(&self) -> u64 {

@@ -15,6 +15,7 @@ use vpmu_profile::recording::{Source, Switches};
 use vpmu_profile::symbols::{LinesOf, Store};
 
 use super::budget::Budget;
+use super::duty::DutyCycle;
 use super::frames::Framer;
 use super::guest::Origin;
 use super::local::Local;
@@ -194,7 +195,10 @@ impl Recorder {
     /// Records for up to a quarter of a second. Call it again at once.
     pub fn round(&mut self) {
         let start = Instant::now();
-        while let Some(left) = SHORTEST_ROUND.checked_sub(start.elapsed()) {
+        let longest = self
+            .time_to_switch()
+            .map_or(LONGEST_ROUND, |it| it.min(LONGEST_ROUND));
+        while let Some(left) = SHORTEST_ROUND.min(longest).checked_sub(start.elapsed()) {
             stream::wait(self.streams(), left + Duration::from_millis(1));
             self.read_streams();
         }
@@ -205,10 +209,26 @@ impl Recorder {
             .all(|vm| vm.unread.is_empty() && !vm.stream.has_ended())
         {
             let rings = self.samplers().flat_map(Sampler::rings);
-            stream::wait(self.streams().chain(rings), LONGEST_ROUND - SHORTEST_ROUND);
+            // The wait is in whole milliseconds, and must not end just short.
+            let left = (longest + Duration::from_micros(999)).saturating_sub(start.elapsed());
+            stream::wait(self.streams().chain(rings), left);
             self.read_streams();
         }
         self.collect();
+    }
+
+    /// Until a duty cycle next needs a round.
+    fn time_to_switch(&self) -> Option<Duration> {
+        let cycles = self
+            .vms
+            .iter()
+            .filter_map(|vm| vm.local.as_ref()?.duty.as_ref());
+        let deadline = self
+            .next_scan
+            .and(cycles.filter_map(DutyCycle::deadline).min())?;
+        Some(Duration::from_nanos(
+            deadline.saturating_sub(vpmu_base::now()),
+        ))
     }
 
     fn streams(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
@@ -335,6 +355,9 @@ impl Recorder {
                     .copied(),
             );
             catches.extend(local.drain(scan).into_iter().map(|catch| (vm.key, catch)));
+            if self.next_scan.is_some() {
+                local.keep_duty_cycle();
+            }
         }
         if let Some((key, samplers)) = &mut self.host {
             let mut caught = Vec::new();

@@ -20,6 +20,7 @@ pub(super) struct Exits {
     old: usize,
     credit: ExitCredit,
     is_on: bool,
+    is_on_duty: bool,
 }
 
 impl Exits {
@@ -30,6 +31,17 @@ impl Exits {
             old: 0,
             credit: ExitCredit::new(),
             is_on: true,
+            is_on_duty: true,
+        }
+    }
+
+    /// A gap in the samples needs no exits.
+    pub(super) fn set_on_duty(&mut self, is_on_duty: bool) {
+        self.is_on_duty = is_on_duty;
+        if self.is_on {
+            let _ = self.trace.probe.event.set_enabled(is_on_duty);
+            // The exit that the vCPU is in came during the gap.
+            (self.history).extend(is_on_duty.then(|| (vpmu_base::now(), UNTRACED.into())));
         }
     }
 
@@ -61,7 +73,11 @@ impl Exits {
             }
         }
         let may_trace = per_sample.is_none_or(|each| self.credit.settle(samples * each, exits));
-        if may_trace != self.is_on && self.trace.probe.event.set_enabled(may_trace).is_ok() {
+        if may_trace != self.is_on
+            && (self.trace.probe.event)
+                .set_enabled(may_trace && self.is_on_duty)
+                .is_ok()
+        {
             self.is_on = may_trace;
             if let (false, Some(&(last, _))) = (may_trace, self.history.back()) {
                 self.history.push_back((last + 1, UNTRACED.into()));

@@ -7,6 +7,7 @@ use nix::unistd::Pid;
 use vpmu_guest::feed::Decoder;
 
 use super::budget::Budget;
+use super::duty::{Activity, DutyCycle};
 use super::plan::Plan;
 use super::sampler::{RingRecord, Sampler};
 use crate::Error;
@@ -23,6 +24,8 @@ pub(super) struct Local {
     pub(super) plan: Plan,
     /// `None` if the period is fixed.
     pub(super) budget: Option<Budget>,
+    /// `None` if it is sampled all the time, whatever that costs.
+    pub(super) duty: Option<DutyCycle>,
     pub(super) decoder: Decoder,
     pub(super) samplers: HashMap<Pid, Sampler>,
 }
@@ -45,7 +48,9 @@ impl Local {
             }
         }
         let decoder = Decoder::default();
+        let knows_work = budget.as_ref().and_then(|it| it.work_in(0)).is_some();
         Ok(Self {
+            duty: knows_work.then(|| DutyCycle::new(vpmu_base::now())),
             listed: (0, 0),
             vmm,
             plan,
@@ -61,6 +66,27 @@ impl Local {
         let is_due = census != before || skipped == MOST_SKIPPED;
         self.listed = (census, if is_due { 0 } else { skipped + 1 });
         is_due.then(|| threads::of_vm(self.vmm))
+    }
+
+    /// Call it right after a drain, which leaves no sample of an earlier stretch.
+    pub(super) fn keep_duty_cycle(&mut self) -> Option<()> {
+        let budget = self.budget.as_ref()?;
+        let activity = || {
+            let mut sum = Activity::default();
+            let schedules = self
+                .samplers
+                .values_mut()
+                .filter_map(|it| it.schedule.as_mut()?.take());
+            for [nanoseconds, wakes] in schedules {
+                sum.events += budget.work_in(nanoseconds).unwrap_or_default();
+                sum.wakes += wakes;
+                sum.most_wakes = sum.most_wakes.max(wakes);
+            }
+            sum
+        };
+        let is_on = self.duty.as_mut()?.advance(vpmu_base::now(), activity)?;
+        (self.samplers.values_mut()).for_each(|sampler| sampler.set_on_duty(is_on));
+        Some(())
     }
 
     /// With `scan`, it also follows the threads that have started or ended, and the rate of events.
@@ -82,6 +108,13 @@ impl Local {
             sampler.drain(|_| false, exits, &mut catches);
             if has_changed {
                 sampler.set_period(period);
+            }
+        }
+        for catch in &mut catches {
+            if let (RingRecord::Overflow(overflow), Some(duty)) = (catch, &self.duty)
+                && overflow.vcpu.is_some()
+            {
+                overflow.weight = duty.weight_at(overflow.time);
             }
         }
         let Some(threads) = threads else {

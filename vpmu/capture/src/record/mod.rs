@@ -12,6 +12,7 @@
 mod budget;
 mod cfi;
 mod collector;
+mod duty;
 mod exits;
 mod frames;
 mod guest;

@@ -14,7 +14,7 @@ use super::processes::Change;
 use crate::event::Part;
 use crate::exits::{ExitTrace, Tracepoint};
 use crate::probe::{Entry, Fields, Probe, Stamp, sample_every};
-use crate::threads::Thread;
+use crate::threads::{Schedule, Thread};
 use crate::{Count, Error, SAMPLE_SIGNAL};
 
 /// How much of a host thread's stack a sample copies.
@@ -36,6 +36,8 @@ pub(super) struct Overflow {
     pub(super) state: State,
     pub(super) exit: Option<Arc<str>>,
     pub(super) period: u64,
+    /// How many periods it stands for, by the [duty cycle](super::duty).
+    pub(super) weight: u64,
     /// The host's stacks. The kernel's is innermost first.
     pub(super) kernel: Vec<u64>,
     pub(super) user: Option<UserStack>,
@@ -72,6 +74,8 @@ pub(super) struct Sampler {
     /// `None` on a CPU.
     thread: Option<Thread>,
     exits: Option<Exits>,
+    /// A vCPU's.
+    pub(super) schedule: Option<Schedule>,
     period: u64,
 }
 
@@ -98,6 +102,7 @@ impl Sampler {
             events,
             thread: Some(thread),
             exits: exits.map(Exits::new),
+            schedule: is_vcpu.then(|| Schedule::open(thread)).flatten(),
             period: plan.period,
         })
     }
@@ -108,6 +113,7 @@ impl Sampler {
             events: SamplingEvent::open(plan, part, Scope::Cpu(cpu), BUSY_RING)?,
             thread: None,
             exits: None,
+            schedule: None,
             period: plan.period,
         })
     }
@@ -119,6 +125,17 @@ impl Sampler {
     pub(super) fn set_enabled(&self, enabled: bool) -> Result<(), Error> {
         let mut events = self.events.iter().map(|sampler| &sampler.probe.event);
         Ok(events.try_for_each(|event| event.set_enabled(enabled))?)
+    }
+
+    /// Starts or ends a gap in a vCPU's samples. Other threads have one event each, and go on.
+    pub(super) fn set_on_duty(&mut self, is_on: bool) {
+        if self.thread.is_some_and(|thread| thread.vcpu.is_some()) {
+            // The trace comes on first, so that each sample has its exit.
+            self.exits
+                .iter_mut()
+                .for_each(|exits| exits.set_on_duty(is_on));
+            let _ = self.set_enabled(is_on);
+        }
     }
 
     /// Call it right after a drain.
@@ -259,6 +276,7 @@ fn overflow(
         tid: stamp.tid,
         vcpu: thread.and_then(|thread| thread.vcpu),
         exit: None,
+        weight: 1,
         period,
         state,
         kernel,

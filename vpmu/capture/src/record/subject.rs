@@ -176,7 +176,13 @@ impl Subject {
             )),
             None => {}
         }
-        if overflow.exit.as_deref() == Some(UNTRACED) {
+        if overflow.weight > 1 {
+            scribe.note(format!(
+                "{}: it wakes so often that sampling all the time would slow it, so it is sampled \
+                 for part of each quarter second; with -F or -c there are no gaps",
+                self.label
+            ));
+        } else if overflow.exit.as_deref() == Some(UNTRACED) {
             scribe.note(format!(
                 "{}: it exits so often that tracing every exit would slow it, so some have the \
                  reason `{UNTRACED}`; with -F or -c all are traced",
@@ -224,7 +230,10 @@ impl Subject {
             tid,
             comm,
         };
-        let period = self.floor.is_some().then_some(overflow.period);
+        let period = self
+            .floor
+            .is_some()
+            .then_some(overflow.period * overflow.weight);
         scribe.out.thread_sample(&sample, thread, period);
     }
 
