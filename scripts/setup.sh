@@ -136,7 +136,9 @@ demo)
 test)
     command -v node >/dev/null || install_packages nodejs
     install_packages "$(perf_package) $(pprof_package) bsdutils busybox-static chromium curl e2fsprogs
-        fdisk gdb iproute2 kmod likwid openssl passt python3-jsonschema qemu-utils rr util-linux $lab_packages"
+        fdisk gdb iproute2 kmod likwid openssl passt python3-jsonschema rr util-linux $lab_packages"
+    # Last, since installing QEMU removes a backported version of this.
+    install_packages qemu-utils
     unpack_servers
     ;;
 hosts)
