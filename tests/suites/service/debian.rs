@@ -57,8 +57,8 @@ pub(crate) fn boots_its_own_kernel_under_a_quota() {
     drop(guest);
     let found = host::sh(&format!(
         "set -e; PATH=$PATH:/sbin:/usr/sbin; qemu-img check -q {top} || [ $? = 3 ]
-         qemu-img convert -O raw {top} {top}.raw; root={top}.raw?offset=1048576
-         e2fsck -p $root > /dev/null; debugfs -R 'cat /data' $root 2> /dev/null | md5sum"
+         qemu-img convert -O raw {top} {top}.raw; dd if={top}.raw of={top}.root bs=1M skip=1 conv=sparse status=none
+         e2fsck -p {top}.root > /dev/null; debugfs -R 'cat /data' {top}.root 2> /dev/null | md5sum"
     ));
     assert_eq!((found.trim(), sum()), (&*data, before));
 }
