@@ -29,7 +29,10 @@ pub const WARNINGS: &str = "dmesg --level emerg,alert,crit,err,warn";
 
 /// Asserts that what [`WARNINGS`] printed says nothing against us.
 pub fn assert_clean(log: &str) {
-    let is_harmless = |line: &&str| HARMLESS.iter().any(|known| line.contains(known));
+    // An older KVM refuses the bit of HWCR that spares an AMD guest this line.
+    let of_old_kvm = (vpmu_kvm::linux_version() < (6, 7)).then_some("TSC doesn't count with P0");
+    let known = || HARMLESS.into_iter().chain(of_old_kvm);
+    let is_harmless = |line: &&str| known().any(|known| line.contains(known));
     let complaints: Vec<_> = log.lines().filter(|line| !is_harmless(line)).collect();
     assert!(complaints.is_empty(), "{}", complaints.join("\n"));
 }

@@ -50,8 +50,6 @@ const STAT: &str = "perf stat -o /dev/null -e cycles,instructions,branches,branc
 const HOST_PERIOD: f64 = 2.0;
 /// Sizes then differ by a second, in which the recorder does all its periodic work.
 const HOST_SPINS: u64 = 333;
-/// It costs so little that with fewer, the host's periodic work would move it by a quarter.
-const MULTIPLEXED_SPINS: u64 = 160;
 
 struct Work {
     name: &'static str,
@@ -246,19 +244,13 @@ fn measure(name: &str, vmm: &str, results: &mut Results) {
         if work.name == "multiplex" && Flavour::current().is_some() {
             subject.free_counter();
         }
-        // Both must have the same sizes, to have the same share of the host's periodic work.
-        let is_long = work.name == "multiplex";
-        let mut measure = |tool, work| match is_long {
-            true => subject.measure_from(tool, work, MULTIPLEXED_SPINS),
-            false => subject.measure(tool, work),
-        };
-        let plain = (plain.entry((compared, is_long))).or_insert_with(|| measure("", compared));
+        let plain = (plain.entry(compared)).or_insert_with(|| subject.measure("", compared));
         if work.name == "switch" {
             results.add(name, "unused", plain);
         }
         if name != "off" {
             let plain = Figure::of(plain).median;
-            let extra = measure(&work.tool, counted)
+            let extra = (subject.measure(&work.tool, counted))
                 .into_iter()
                 .map(|cost| cost - plain);
             // A VMM that holds an interrupt back must not look the cheaper for it.

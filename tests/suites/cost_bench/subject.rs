@@ -13,8 +13,9 @@ use vpmu_perf::{Event, Scope, abi};
 /// The smaller size takes at least this long. The lab's clock is steady, and a real host's needs more.
 const SHORTEST_RUN: Duration = Duration::from_millis(3);
 const LONGER_ON_SILICON: u32 = 50;
-/// Spinning is quick to emulate, and must span many samples and turns of the multiplexer.
-const FEWEST_SPINS: u64 = 40;
+/// A sample or a turn of the multiplexer costs so little that with fewer, the host's periodic work
+/// would move the figure by up to a quarter.
+const FEWEST_SPINS: u64 = 160;
 /// Waking eight vCPUs costs as much as hundreds of reads.
 const FEWEST_READS: u64 = 2048;
 const LARGER: u64 = 4;

@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod budget;
+
 use std::process::ExitCode;
 
 use tallyvm_images::{Cache, Kernel, kmod};
@@ -32,6 +34,7 @@ fn main() -> ExitCode {
             .map(test)
             .into_iter()
             .chain([sweep])
+            .chain(budget::tests())
             .collect()
     })
 }

@@ -1,6 +1,6 @@
 //! A vCPU's exits and their reasons, from KVM's `kvm_exit` tracepoint.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs;
 use std::sync::Arc;
 
@@ -14,6 +14,8 @@ use crate::probe::{Entry, Fields, Probe, sample_every};
 const TRACEFS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
 /// Room for some thousand exits.
 const RING_PAGES: usize = 128;
+/// The ring becomes readable after each so many.
+pub(crate) const EXITS_PER_WAKEUP: u32 = 1024;
 const ISA_VMX: u32 = 1;
 /// VMX keeps flags above the reason.
 const VMX_REASON: u32 = 0xffff;
@@ -23,8 +25,8 @@ pub(crate) struct Tracepoint {
     id: u64,
     reason_offset: usize,
     isa_offset: usize,
-    vmx: HashMap<u32, Arc<str>>,
-    svm: HashMap<u32, Arc<str>>,
+    vmx: BTreeMap<u32, Arc<str>>,
+    svm: BTreeMap<u32, Arc<str>>,
 }
 
 impl Tracepoint {
@@ -60,7 +62,7 @@ impl Tracepoint {
 }
 
 /// Reads pairs such as `{ 0x040 + 14, "PF excp" }`, up to the end of their table.
-fn names(text: &str) -> HashMap<u32, Arc<str>> {
+fn names(text: &str) -> BTreeMap<u32, Arc<str>> {
     let number = |text: &str| match text.strip_prefix("0x") {
         Some(digits) => u32::from_str_radix(digits, 16).ok(),
         None => text.parse().ok(),
@@ -88,6 +90,7 @@ impl ExitTrace {
         let mut attr = vpmu_perf::attributes(abi::PERF_TYPE_TRACEPOINT, tracepoint.id);
         sample_every(&mut attr, 1);
         attr.sample_type |= u64::from(abi::PERF_SAMPLE_RAW);
+        attr.__bindgen_anon_2.wakeup_events = EXITS_PER_WAKEUP;
         let event = vpmu_perf::Event::open(attr, Scope::Thread(thread)).ok()?;
         let probe = Probe::new(event, RING_PAGES).ok()?;
         probe.event.set_enabled(true).ok()?;

@@ -111,6 +111,14 @@ impl Event {
         Ok(())
     }
 
+    /// Starts it, and lets it overflow this many more times before it stops by itself.
+    pub fn enable_for(&self, overflows: u32) -> io::Result<()> {
+        use perf_event_open_sys::ioctls::REFRESH;
+        // SAFETY: the descriptor is a perf event, and the request takes no pointer.
+        Errno::result(unsafe { REFRESH(self.0.as_raw_fd(), overflows as libc::c_int) })?;
+        Ok(())
+    }
+
     /// The count and whatever `read_format` adds, padded with zeros. `None` once a pinned event
     /// has lost its counter.
     pub fn read<const N: usize>(&self) -> Option<[u64; N]> {

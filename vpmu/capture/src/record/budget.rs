@@ -14,10 +14,15 @@ use crate::Event;
 const SHORTEST_PERIOD: u64 = 2_000_003;
 /// A recording keeps a period in 32 bits.
 const LONGEST_PERIOD: u64 = 1 << 31;
-/// How many exits may be traced for each shortest period.
-const EXITS_PER_SAMPLE: u64 = 24;
-/// What a vCPU starts with, and can save up.
-const MOST_SAVED_EXITS: i64 = 4096;
+/// How many exits may be traced for each shortest period. One costs about 1,400 instructions.
+const EXITS_PER_SAMPLE: u64 = 16;
+/// How many exits a vCPU may trace at the start, and can save up.
+pub(super) const MOST_SAVED_EXITS: u64 = 2048;
+/// For how many shortest periods a pause in tracing lasts.
+const PAUSE: u64 = MOST_SAVED_EXITS / EXITS_PER_SAMPLE;
+/// A storm's samples have the host's stacks too, and cost three times as much. So they are at least
+/// this many shortest periods apart.
+const STORM_PERIOD: u64 = 4;
 /// Less time on a CPU says too little of the rate.
 const SHORTEST_WINDOW_NS: u64 = 100_000_000;
 /// Fewer could be chance.
@@ -40,6 +45,9 @@ pub(super) struct Budget {
     measured: (u64, u64),
     /// Instructions or cycles for each second on a CPU. `None` for any other event.
     speed: Option<f64>,
+    /// For how many more shortest periods no exit is traced, and the period is that of a storm.
+    pause: u64,
+    storm: u64,
 }
 
 impl Budget {
@@ -53,6 +61,8 @@ impl Budget {
         Self {
             speed: is_work.then_some(plan.period as f64 * frequency as f64),
             wanted: base,
+            pause: 0,
+            storm: 0,
             floor: Arc::default(),
             measured: (0, 0),
             base,
@@ -83,9 +93,33 @@ impl Budget {
         self.speed.map(|speed| speed * nanoseconds as f64 / 1e9)
     }
 
+    /// Takes the events that a vCPU's sample stands for.
+    pub(super) fn count_sample(&mut self, events: u64) {
+        self.pause = self.pause.saturating_sub(events / self.base);
+        self.storm = self.storm.saturating_sub(events / self.base);
+    }
+
+    pub(super) fn pause_tracing(&mut self) {
+        self.pause = PAUSE;
+    }
+
+    pub(super) fn start_storm(&mut self) {
+        self.pause_tracing();
+        // A storm that goes on is seen again soon after the pause.
+        self.storm = 2 * PAUSE;
+    }
+
+    pub(super) fn may_trace(&self) -> bool {
+        self.pause == 0
+    }
+
     pub(super) fn period(&self) -> u64 {
+        let mut floor = self.floor.load(Relaxed);
+        if self.storm > 0 {
+            floor = floor.max(STORM_PERIOD * self.base);
+        }
         // An odd period does not keep step with a loop as easily.
-        self.wanted.max(self.step_from(self.floor.load(Relaxed))) | 1
+        self.wanted.max(self.step_from(floor)) | 1
     }
 
     /// For samplers whose period stays as it is.
@@ -109,21 +143,6 @@ impl Budget {
     /// How many exits a vCPU may trace for each of its samples.
     pub(super) fn exits_per_sample(&self) -> u64 {
         EXITS_PER_SAMPLE * (self.period() / self.base)
-    }
-}
-
-/// How many more exits a vCPU may trace.
-pub(super) struct ExitCredit(i64);
-
-impl ExitCredit {
-    pub(super) fn new() -> Self {
-        Self(MOST_SAVED_EXITS)
-    }
-
-    /// Says whether tracing may go on.
-    pub(super) fn settle(&mut self, earned: u64, spent: u64) -> bool {
-        self.0 = (self.0 + earned as i64 - spent as i64).min(MOST_SAVED_EXITS);
-        self.0 > 0
     }
 }
 
@@ -207,12 +226,17 @@ mod tests {
     }
 
     #[test]
-    fn a_storm_of_exits_is_traced_for_its_share_of_the_time() {
-        let (mut credit, mut is_on) = (ExitCredit::new(), true);
-        let traced = (0..10_000).filter(|_| {
-            is_on = credit.settle(100, if is_on { 1000 } else { 0 });
-            is_on
+    fn a_storm_pauses_tracing_and_lengthens_the_period_for_a_while() {
+        let plan = Plan {
+            event: Event::CYCLES,
+            period: 10_001,
+        };
+        let mut budget = Budget::new(plan, 1000);
+        budget.start_storm();
+        let after = [PAUSE - 1, 1, PAUSE].map(|periods| {
+            budget.count_sample(periods * SHORTEST_PERIOD);
+            (budget.may_trace(), budget.period() / SHORTEST_PERIOD)
         });
-        assert!((990..=1010).contains(&traced.count()));
+        assert_eq!(after, [(false, 4), (true, 4), (true, 1)]);
     }
 }

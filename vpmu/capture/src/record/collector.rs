@@ -198,20 +198,14 @@ impl Recorder {
         let longest = self
             .time_to_switch()
             .map_or(LONGEST_ROUND, |it| it.min(LONGEST_ROUND));
-        while let Some(left) = SHORTEST_ROUND.min(longest).checked_sub(start.elapsed()) {
-            stream::wait(self.streams(), left + Duration::from_millis(1));
-            self.read_streams();
-        }
+        // The wait is in whole milliseconds, and must not end just short.
+        let rounded = |left| left + Duration::from_micros(999);
         // Rounds in which nothing happens would be most of the cost of recording a quiet VM.
-        if self
-            .vms
-            .iter()
-            .all(|vm| vm.unread.is_empty() && !vm.stream.has_ended())
-        {
-            let rings = self.samplers().flat_map(Sampler::rings);
-            // The wait is in whole milliseconds, and must not end just short.
-            let left = (longest + Duration::from_micros(999)).saturating_sub(start.elapsed());
-            stream::wait(self.streams().chain(rings), left);
+        let rings = self.samplers().flat_map(Sampler::rings);
+        stream::wait(self.streams().chain(rings), rounded(longest));
+        self.read_streams();
+        while let Some(left) = SHORTEST_ROUND.min(longest).checked_sub(start.elapsed()) {
+            stream::wait(self.streams(), rounded(left));
             self.read_streams();
         }
         self.collect();

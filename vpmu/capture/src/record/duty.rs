@@ -6,14 +6,18 @@
 use std::mem::replace;
 use std::ops::Range;
 
-/// In instructions or cycles, with the exits that are traced.
-const WAKE_COST: f64 = 15_000.0;
+/// In instructions or cycles.
+const WAKE_COST: f64 = 8_000.0;
 /// The share of a VM's work that its wake-ups may add.
-const WAKE_BUDGET: f64 = 0.02;
+const WAKE_BUDGET: f64 = 0.01;
 /// An idle VM is always sampled, so that the start of its work is not missed.
 const FEWEST_WAKES_PER_SECOND: f64 = 200.0;
 /// Each cycle has one stretch of sampling.
 const CYCLE_NS: u64 = 250_000_000;
+/// Gaps start only if the wake-ups go on for this much longer, which those of a program's launch do not.
+const SECOND_LOOK_NS: u64 = 40_000_000;
+/// Without gaps, any round that comes this long after the last look will do for the next.
+const SHORTEST_LOOK_NS: u64 = 100_000_000;
 /// Shorter stretches than this gives would not outlast a recorder's round.
 const LARGEST_WEIGHT: u64 = 8;
 
@@ -36,6 +40,7 @@ pub(super) struct DutyCycle {
     /// How much of that cycle follows its stretch.
     rest: u64,
     is_on: bool,
+    wants_second_look: bool,
     /// The end of the stretch or the gap.
     until: u64,
     looked: u64,
@@ -50,7 +55,8 @@ impl DutyCycle {
             weight: 1,
             rest: 0,
             is_on: true,
-            until: now + CYCLE_NS,
+            wants_second_look: false,
+            until: now + SHORTEST_LOOK_NS,
             looked: now,
             stretch: (0..0, 1),
             random: fastrand::Rng::with_seed(now),
@@ -59,7 +65,7 @@ impl DutyCycle {
 
     /// When to [`advance`](Self::advance), if being late would skew the weights.
     pub(super) fn deadline(&self) -> Option<u64> {
-        (self.weight > 1 || !self.is_on).then_some(self.until)
+        (self.weight > 1 || !self.is_on || self.wants_second_look).then_some(self.until)
     }
 
     /// Says whether to sample from now on, if that changes. `activity` is since it was last asked for.
@@ -73,16 +79,29 @@ impl DutyCycle {
         }
         let mut gap = 0;
         if self.is_on {
-            self.weight = weight_for(activity(), now - replace(&mut self.looked, now));
+            let weight = weight_for(activity(), now - replace(&mut self.looked, now));
+            self.wants_second_look = weight > 1 && self.weight == 1 && !self.wants_second_look;
+            self.weight = if self.wants_second_look { 1 } else { weight };
             let (slot, length) = (self.random.u64(..self.weight), CYCLE_NS / self.weight);
             gap = replace(&mut self.rest, CYCLE_NS - (slot + 1) * length) + slot * length;
         }
         let is_on = gap == 0;
-        self.until = now + if is_on { CYCLE_NS / self.weight } else { gap };
+        self.until = now
+            + match (gap, self.weight) {
+                (0, 1) if self.wants_second_look => SECOND_LOOK_NS,
+                (0, 1) => SHORTEST_LOOK_NS,
+                (0, weight) => CYCLE_NS / weight,
+                _ => gap,
+            };
         if is_on {
             self.stretch = (now..self.until, self.weight);
         }
         (replace(&mut self.is_on, is_on) != is_on).then_some(is_on)
+    }
+
+    /// Whether most of the time is gaps.
+    pub(super) fn is_sparse(&self) -> bool {
+        self.weight > 2
     }
 
     /// How many periods a recent sample stands for.
@@ -141,8 +160,22 @@ mod tests {
     }
 
     #[test]
+    fn one_burst_of_wakes_makes_no_gap() {
+        let mut duty = DutyCycle::new(0);
+        for (tick, wakes) in [(250, 500), (290, 0), (540, 0), (790, 500), (830, 1)] {
+            let activity = || Activity {
+                events: 1e6,
+                most_wakes: wakes,
+                wakes,
+            };
+            assert_eq!(duty.advance(tick * MILLISECOND, activity), None);
+            assert_eq!(duty.weight_at((tick + 1) * MILLISECOND), 1);
+        }
+    }
+
+    #[test]
     fn a_waking_vm_is_sampled_for_part_of_the_time_and_its_weights_add_up() {
-        for (events, share) in [(4e5, 0.5), (2e5, 0.25), (1e3, 0.125)] {
+        for (events, share) in [(5e5, 0.5), (2.5e5, 0.25), (1e3, 0.125)] {
             let (sampled, weighed) = sampled(1000, |_| events);
             assert!((sampled - share).abs() < 0.01, "{sampled} of {share}");
             assert!((weighed - 1.0).abs() < 0.02, "{weighed}");

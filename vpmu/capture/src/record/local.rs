@@ -89,6 +89,36 @@ impl Local {
         Some(())
     }
 
+    /// Weighs what has just been drained, and adapts the period and the tracing of exits to it.
+    fn keep_budget(&mut self, catches: &mut [RingRecord]) {
+        let Some(budget) = &mut self.budget else {
+            return;
+        };
+        for catch in catches {
+            match catch {
+                RingRecord::Overflow(overflow) if overflow.vcpu.is_some() => {
+                    let duty = self.duty.as_ref();
+                    overflow.weight = duty.map_or(1, |duty| duty.weight_at(overflow.time));
+                    budget.count_sample(overflow.period * overflow.weight);
+                }
+                RingRecord::Storm(_) => budget.start_storm(),
+                _ => {}
+            }
+        }
+        // Such a VM has too many exits to trace, and most would be in the gaps.
+        if self.duty.as_ref().is_some_and(DutyCycle::is_sparse) {
+            budget.pause_tracing();
+        }
+        let period = budget.period();
+        if std::mem::replace(&mut self.plan.period, period) != period {
+            (self.samplers.values_mut()).for_each(|sampler| sampler.set_period(period));
+        }
+        // The tracepoint costs all vCPUs something while any of them has it open.
+        for exits in self.samplers.values_mut().flat_map(|it| &mut it.exits) {
+            exits.set_open(budget.may_trace());
+        }
+    }
+
     /// With `scan`, it also follows the threads that have started or ended, and the rate of events.
     pub(super) fn drain(&mut self, scan: bool) -> Vec<RingRecord> {
         let mut catches = Vec::new();
@@ -98,25 +128,11 @@ impl Local {
             let (events, time) = work.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
             budget.observe(events, time);
         }
-        let period = self
-            .budget
-            .as_ref()
-            .map_or(self.plan.period, Budget::period);
         let exits = self.budget.as_ref().map(Budget::exits_per_sample);
-        let has_changed = std::mem::replace(&mut self.plan.period, period) != period;
         for sampler in self.samplers.values_mut() {
             sampler.drain(|_| false, exits, &mut catches);
-            if has_changed {
-                sampler.set_period(period);
-            }
         }
-        for catch in &mut catches {
-            if let (RingRecord::Overflow(overflow), Some(duty)) = (catch, &self.duty)
-                && overflow.vcpu.is_some()
-            {
-                overflow.weight = duty.weight_at(overflow.time);
-            }
-        }
+        self.keep_budget(&mut catches);
         let Some(threads) = threads else {
             return catches;
         };

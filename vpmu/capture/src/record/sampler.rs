@@ -12,7 +12,7 @@ use super::exits::Exits;
 use super::plan::Plan;
 use super::processes::Change;
 use crate::event::Part;
-use crate::exits::{ExitTrace, Tracepoint};
+use crate::exits::Tracepoint;
 use crate::probe::{Entry, Fields, Probe, Stamp, sample_every};
 use crate::threads::{Schedule, Thread};
 use crate::{Count, Error, SAMPLE_SIGNAL};
@@ -59,6 +59,8 @@ pub(super) enum RingRecord {
     Change(u64, Change),
     Lost(u64),
     Throttled,
+    /// A vCPU exits all the time, mostly for this reason.
+    Storm(Arc<str>),
     /// An event had a counter for only this share of the time.
     Coverage(f64),
 }
@@ -73,7 +75,7 @@ pub(super) struct Sampler {
     events: Vec<SamplingEvent>,
     /// `None` on a CPU.
     thread: Option<Thread>,
-    exits: Option<Exits>,
+    pub(super) exits: Option<Exits>,
     /// A vCPU's.
     pub(super) schedule: Option<Schedule>,
     period: u64,
@@ -88,7 +90,7 @@ impl Sampler {
         let is_vcpu = thread.vcpu.is_some();
         let exits = exits
             .filter(|_| is_vcpu)
-            .and_then(|exits| ExitTrace::open(exits, thread.tid));
+            .and_then(|exits| Exits::open(exits, thread.tid));
         let open = |&part| {
             let pages = if is_vcpu { BUSY_RING } else { QUIET_RING };
             SamplingEvent::open(plan, part, Scope::Thread(thread.tid), pages)
@@ -101,7 +103,7 @@ impl Sampler {
         Ok(Self {
             events,
             thread: Some(thread),
-            exits: exits.map(Exits::new),
+            exits,
             schedule: is_vcpu.then(|| Schedule::open(thread)).flatten(),
             period: plan.period,
         })
@@ -130,10 +132,6 @@ impl Sampler {
     /// Starts or ends a gap in a vCPU's samples. Other threads have one event each, and go on.
     pub(super) fn set_on_duty(&mut self, is_on: bool) {
         if self.thread.is_some_and(|thread| thread.vcpu.is_some()) {
-            // The trace comes on first, so that each sample has its exit.
-            self.exits
-                .iter_mut()
-                .for_each(|exits| exits.set_on_duty(is_on));
             let _ = self.set_enabled(is_on);
         }
     }
@@ -165,7 +163,7 @@ impl Sampler {
             .events
             .iter()
             .filter(|sampler| sampler.part.has_stacks());
-        let exits = self.exits.iter().map(|exits| &exits.trace.probe);
+        let exits = (self.exits.iter()).filter_map(|exits| Some(&exits.trace.as_ref()?.probe));
         (samplers.map(|sampler| &sampler.probe).chain(exits)).map(|probe| probe.event.as_fd())
     }
 
@@ -204,7 +202,8 @@ impl Sampler {
             });
         }
         if let Some(exits) = &mut self.exits {
-            exits.explain(&mut catches[first..], exits_per_sample);
+            let storm = exits.explain(&mut catches[first..], exits_per_sample);
+            catches.extend(storm.map(RingRecord::Storm));
         }
     }
 

@@ -81,6 +81,10 @@ impl Subject {
                  kernel.perf_event_max_sample_rate",
                 self.label
             )),
+            RingRecord::Storm(reason) => scribe.note(format!(
+                "{}: it had a storm of exits, mostly `{reason}`",
+                self.label
+            )),
             RingRecord::Coverage(share) => self.coverage = self.coverage.min(share),
         }
     }
@@ -182,7 +186,8 @@ impl Subject {
                  for part of each quarter second; with -F or -c there are no gaps",
                 self.label
             ));
-        } else if overflow.exit.as_deref() == Some(UNTRACED) {
+        }
+        if overflow.exit.as_deref() == Some(UNTRACED) {
             scribe.note(format!(
                 "{}: it exits so often that tracing every exit would slow it, so some have the \
                  reason `{UNTRACED}`; with -F or -c all are traced",
