@@ -187,8 +187,8 @@ impl PmiLimiter {
 
     /// When an interrupt can no longer be part of a storm, so that its handler need not be timed.
     pub(crate) fn calm_from(&self) -> Option<Instant> {
-        let raised_at = self.raised_at.filter(|_| !self.handler().is_zero())?;
-        Some(raised_at + self.calm_gap())
+        let gap = Some(self.calm_gap()).filter(|gap| !gap.is_zero())?;
+        Some(self.raised_at? + gap)
     }
 
     fn calm_gap(&self) -> Duration {
@@ -262,9 +262,11 @@ impl PmiLimiter {
     /// Where VM exits are expensive, the fixed cap would still let a guest do nothing but take
     /// interrupts. So one that comes sooner after a handler than the handler took costs more.
     fn charge_for_storm(&mut self, now: Instant) {
+        let Some(serviced_at) = self.serviced_at.take() else {
+            return;
+        };
         let handler = self.handler();
-        let is_soon = self.serviced_at.take().is_some_and(|at| now < at + handler);
-        if is_soon && !self.had_program_stack {
+        if now < serviced_at + handler && !self.had_program_stack {
             self.rate
                 .surcharge((handler * STORM_SHARE).saturating_sub(self.interval));
         }

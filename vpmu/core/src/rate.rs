@@ -21,8 +21,9 @@ impl RateLimiter {
 
     /// Until when the next event must wait, if it must.
     pub fn blocked_until(&self, now: Instant) -> Option<Instant> {
-        let paid_up = self.paid_up.filter(|&paid_up| paid_up > now + self.burst)?;
-        Some(paid_up - self.burst)
+        // Most have no debt, and comparing times costs far less than adding them.
+        let paid_up = self.paid_up.filter(|&paid_up| paid_up > now)?;
+        (paid_up > now + self.burst).then(|| paid_up - self.burst)
     }
 
     /// Charges for one event.

@@ -17,7 +17,6 @@ const HEADER: usize = size_of::<abi::perf_event_header>();
 pub struct Ring {
     control: NonNull<abi::perf_event_mmap_page>,
     size: usize,
-    body: Vec<u8>,
 }
 
 /// Reads a field of the control page, which the kernel changes under us.
@@ -39,7 +38,6 @@ impl Ring {
         Ok(Self {
             control: base.cast(),
             size,
-            body: Vec::new(),
         })
     }
 
@@ -86,17 +84,19 @@ impl Ring {
             let header: abi::perf_event_header = unsafe { self.at(at).cast().read_volatile() };
             let size = usize::from(header.size).clamp(HEADER, self.size);
             let before_the_wrap = size.min(self.size - at);
-            self.body.clear();
-            for (at, length) in [
+            // SAFETY: both pieces are in the ring, and the kernel leaves them alone until the tail
+            // has passed them.
+            let [first, rest] = [
                 (at + HEADER, before_the_wrap - HEADER),
                 (0, size - before_the_wrap),
-            ] {
-                // SAFETY: the piece is in the ring, and the kernel leaves it alone until the
-                // tail has passed it.
-                let piece = unsafe { NonNull::slice_from_raw_parts(self.at(at), length).as_ref() };
-                self.body.extend_from_slice(piece);
+            ]
+            .map(|(at, length)| unsafe {
+                NonNull::slice_from_raw_parts(self.at(at), length).as_ref()
+            });
+            match rest {
+                [] => visit(header, first),
+                _ => visit(header, &[first, rest].concat()),
             }
-            visit(header, &self.body);
             tail += size as u64;
         }
         fence(Ordering::Release);
