@@ -15,7 +15,7 @@ pub(crate) const TEST: &[Job] = &[
          --skip stay_apart --skip undisturbed --skip starved",
     ]),
     Job::new("service", "pmu", 3, &[
-        "service --skip debian:: --skip restored_guest --skip past_loss --skip ephemeral_guests",
+        "service --skip debian:: --skip restored_guest --skip a_burst --skip past_loss --skip ephemeral_guests",
     ]),
     Job::new("profiling", "pmu", 2, &["profiling 6.12::the_service 6.12::generated go_has"]),
     Job::new("tenants", "pmu", 5, &[

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, ExitStatus, Stdio};
 
@@ -95,9 +95,11 @@ impl Emulator {
 
     /// The end of a sentence about a lab that has stopped: what its console last said.
     pub(super) fn post_mortem(mut self) -> String {
-        let failed =
-            |status: &ExitStatus| !status.success() && status.signal() != Some(libc::SIGKILL);
-        let status = self.process.end().ok().filter(failed);
+        // Its sockets close just before it can be waited for.
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        let status = self.process.0.try_wait().ok().flatten();
+        let status = status.filter(|status| !status.success());
+        let _ = self.process.end();
         let status = status.map_or_else(String::new, |status| format!(" (emulator: {status})"));
         match &self.console.last_lines()[..] {
             [] => status,

@@ -37,6 +37,7 @@ fn main() -> ExitCode {
             detached::systemd_is_told,
             network::the_guest_reaches_out_but_not_the_hosts_loopback,
             network::a_restored_guest_is_reached_again,
+            network::a_burst_outlasts_a_full_backlog,
             images::qcow2_outlives_sigkill,
             images::ephemeral_guests_share_an_image,
             images::the_disks_own_kernel_boots,

@@ -96,3 +96,26 @@ pub(crate) fn a_restored_guest_is_reached_again() {
     };
     wait_for("the echo", || echo().is_ok_and(|reply| reply == "hello"));
 }
+
+pub(crate) fn a_burst_outlasts_a_full_backlog() {
+    const PORT: u16 = 18090;
+    const CLIENTS: usize = 24;
+    let mut guest = Guest::boot(&format!("--cpus 1 --net user,publish={PORT}:8000"));
+    // It is stopped while the clients come, and its backlog is 9.
+    let server = guest
+        .sh("cd /tmp; echo hello > index.html; busybox httpd -f -p 8000 >/dev/null 2>&1 & echo $!");
+    let curl = format!("curl -sS --noproxy '*' http://127.0.0.1:{PORT}/");
+    wait_for("the server", || host::try_sh(&curl).0 == 0);
+    guest.sh(&format!("kill -STOP {server}"));
+    let clients = [(); CLIENTS].map(|()| {
+        let mut client = TcpStream::connect(("127.0.0.1", PORT)).unwrap();
+        client.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+        client
+    });
+    let overflows = "awk '/^TcpExt/ { if (!n) { while ($++n != \"ListenOverflows\"); } else print $n }' /proc/net/netstat";
+    wait_for("a dropped SYN", || guest.sh(overflows) != "0");
+    guest.sh(&format!("kill -CONT {server}"));
+    for client in clients {
+        assert!(io::read_to_string(client).unwrap().ends_with("hello\n"));
+    }
+}

@@ -66,7 +66,10 @@ fn listen(path: &Path) -> anyhow::Result<UnixListener> {
     let private = |it| fs::set_permissions(path, PermissionsExt::from_mode(0o600)).map(|()| it);
     UnixListener::bind(path).and_then(private).map_err(|error| {
         let path = path.display();
-        anyhow!("cannot listen on {path}: {error}; give --api a new path of under 108 bytes, in a folder that you may write to")
+        match error.kind() {
+            ErrorKind::AddrInUse => anyhow!("cannot listen on {path}: a file or another VM's socket is there; give --api a new path"),
+            _ => anyhow!("cannot listen on {path}: {error}; give --api a path of under 108 bytes, in a folder that exists and that you may write to"),
+        }
     })
 }
 

@@ -54,7 +54,8 @@ const TALKING: &[c_long] = &[SYS_recvfrom, SYS_recvmsg, SYS_sendmsg, SYS_sendto]
 const VCPU: &[c_long] = &[
     SYS_fcntl, SYS_lseek, SYS_pread64, SYS_statx, SYS_timer_delete, SYS_timer_settime,
 ];
-const EVENT_LOOP: &[c_long] = &[SYS_epoll_ctl, SYS_epoll_wait, SYS_shutdown];
+#[rustfmt::skip]
+const EVENT_LOOP: &[c_long] = &[SYS_epoll_ctl, SYS_epoll_wait, SYS_shutdown, SYS_timerfd_settime];
 const DISK: &[c_long] = &[SYS_fdatasync, SYS_pread64, SYS_pwrite64];
 #[rustfmt::skip]
 const ANY_PROCESS: &[c_long] = &[

@@ -92,7 +92,7 @@ fn add_vcpus(to: &Families, totals: &Totals) -> Result<()> {
         to.add(family, ["vcpu"], vcpus().map(|(id, it)| ([id], nanoseconds(it) as f64 / 1e9)))
     };
     add_time(("vcpu_running_seconds_total", "Time on a CPU, in the guest or for it."), |it| it.running)?;
-    add_time(("vcpu_polling_seconds_total", "The part of that which KVM spun for a halted guest."), |it| it.polling)?;
+    add_time(("vcpu_polling_seconds_total", "Time on a CPU in which KVM polled for a halted guest."), |it| it.polling)?;
     add_time(("vcpu_queued_seconds_total", "Time spent waiting for a CPU."), |it| it.queued)?;
 
     let exits = vcpus().flat_map(|(id, vcpu)| {
@@ -122,8 +122,14 @@ fn add_traffic(
         &format!("The guest's {units} that succeeded."),
         |it| it.count,
     )?;
-    add("bytes", "Their data.", |it| it.bytes)?;
-    add("failures", "Those that failed or were dropped.", |it| {
-        it.failures
-    })
+    add(
+        "bytes",
+        &format!("The data of the guest's {units}."),
+        |it| it.bytes,
+    )?;
+    add(
+        "failures",
+        &format!("The guest's {units} that failed or were dropped."),
+        |it| it.failures,
+    )
 }

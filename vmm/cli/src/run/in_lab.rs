@@ -27,6 +27,7 @@ use tallyvm_machine::control::{
 };
 
 use super::guest::{Guest, Kind};
+use super::operating::NOT_STARTED;
 use super::passt::{self, Passt};
 use super::summary::{Ending, Summary};
 use super::supervisor::{Observed, Running, Supervisor};
@@ -356,7 +357,7 @@ impl Running for Proxy {
         ) {
             return Ok(Response::Elsewhere.into());
         }
-        let inner = (self.lab.connect(&self.socket)).context("it has not started yet")?;
+        let inner = (self.lab.connect(&self.socket).ok()).context(NOT_STARTED)?;
         let response = control::exchange(&inner, &request, vms::TIMEOUT)?;
         Ok(Answer::with_stream(response, move |client| {
             splice(&client, &inner)

@@ -22,6 +22,9 @@ pub(super) enum Workload {
     Other(Arc<AtomicBool>),
 }
 
+pub(super) const NOT_STARTED: &str =
+    "it has not started yet; try again when `tallyvm ps` shows it running";
+
 /// A machine on this host, as its operator sees it.
 pub(super) struct Operated {
     pub(super) profiled: Profiled,
@@ -48,12 +51,12 @@ impl Operated {
         };
         Ok(match *extra {
             ExtraRequest::Pause => {
-                ensure!(self.is_ready(), "it has not started yet");
+                ensure!(self.is_ready(), NOT_STARTED);
                 machine.pause_and_wait()?;
                 Response::Done.into()
             }
             ExtraRequest::Resume => {
-                ensure!(self.is_ready(), "it has not started yet");
+                ensure!(self.is_ready(), NOT_STARTED);
                 machine.resume();
                 Response::Done.into()
             }
@@ -102,7 +105,7 @@ impl Operated {
         );
         ensure!(
             !self.machine().is_paused(),
-            "it is paused; run `tallyvm resume`"
+            "it is paused; run `tallyvm resume` on it first"
         );
         let guest = session.open_session().context("its init does not answer")?;
         let surroundings = surroundings.clone();

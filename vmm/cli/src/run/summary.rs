@@ -74,7 +74,7 @@ impl Ending {
                 Reason::Timeout
             }
             Outcome::Cancelled => {
-                log::info!("the VM was ended by `tallyvm stop`");
+                log::info!("the VM was ended by `tallyvm stop` or its API");
                 Reason::Stopped
             }
         };

@@ -15,6 +15,7 @@ use tallyvm_machine::control::{
 use tallyvm_machine::{LeaseStatus, VpmuStatus};
 
 use super::Args;
+use super::operating::NOT_STARTED;
 use super::summary::{Ending, Summary};
 use crate::process::fatal_signals;
 
@@ -132,7 +133,7 @@ impl Supervisor {
     }
 
     fn pass_on(&self, request: AnyRequest, client: Client) -> Answer {
-        let vm = lock(&self.vm).clone().context("it has not started yet");
+        let vm = lock(&self.vm).clone().context(NOT_STARTED);
         vm.and_then(|vm| vm.answer(request, client))
             .unwrap_or_else(|error| {
                 let reason = crate::remedy::describe(&error);

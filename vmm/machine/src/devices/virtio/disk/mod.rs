@@ -184,8 +184,9 @@ impl LockedFile {
                     "make it writable, or add `,ro` or `,ephemeral`"
                 }
                 io::ErrorKind::NotFound if path.to_string_lossy().contains(',') => {
-                    "only `,ro`, `,rw`, `,ephemeral`, `,format=raw`, `,format=qcow2` and \
-                     `,backing=anywhere` may follow its name"
+                    "an option is misspelt or conflicts with another, and was taken for part of the \
+                     name; give at most one of `,ro`, `,rw` and `,ephemeral`, one of `,format=raw` \
+                     and `,format=qcow2`, and `,backing=anywhere`"
                 }
                 _ => "give a qcow2 or raw image that you can read",
             },

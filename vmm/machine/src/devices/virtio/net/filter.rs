@@ -7,13 +7,13 @@ use std::net::Ipv4Addr;
 
 pub(super) const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 
-const IPV4: [u8; 2] = [8, 0];
+pub(super) const IPV4: [u8; 2] = [8, 0];
 const ARP: [u8; 2] = [8, 6];
 const ICMP: u8 = 1;
-const TCP: u8 = 6;
+pub(super) const TCP: u8 = 6;
 const UDP: u8 = 17;
-const ACK: u8 = 1 << 4;
-const SYN: u8 = 1 << 1;
+pub(super) const ACK: u8 = 1 << 4;
+pub(super) const SYN: u8 = 1 << 1;
 /// passt passes the first to the host's resolver, and answers the second itself.
 const DNS_AND_DHCP: [u16; 2] = [53, 67];
 

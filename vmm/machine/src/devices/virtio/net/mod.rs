@@ -1,6 +1,7 @@
 //! A network card (virtio 1.2, section 5.1).
 
 mod filter;
+mod openings;
 mod tap;
 mod user;
 
@@ -42,7 +43,7 @@ trait Cable: Send {
     fn receive(&mut self, packet: &mut [u8]) -> Option<usize>;
 
     /// When those may have something new to say.
-    fn wakes_on(&self) -> (RawFd, EventSet);
+    fn wakes_on(&self) -> Vec<(RawFd, EventSet)>;
 }
 
 impl Cable for Arc<File> {
@@ -58,8 +59,8 @@ impl Cable for Arc<File> {
         self.read(packet).ok().filter(|&length| length >= HEADER)
     }
 
-    fn wakes_on(&self) -> (RawFd, EventSet) {
-        (self.as_raw_fd(), EventSet::IN)
+    fn wakes_on(&self) -> Vec<(RawFd, EventSet)> {
+        vec![(self.as_raw_fd(), EventSet::IN)]
     }
 }
 
@@ -186,9 +187,9 @@ impl MutEventSubscriber for Net {
         // Edges are enough: when the queues are what holds us up, the guest rings. And an eventfd
         // has an edge for each write, so it need not be read.
         let doorbells = (self.doorbells.iter()).map(|bell| (bell.as_raw_fd(), EventSet::IN));
-        for (fd, changes) in doorbells.chain([self.cable.wakes_on()]) {
+        for (fd, changes) in doorbells.chain(self.cable.wakes_on()) {
             ops.add(Events::new_raw(fd, changes | EventSet::EDGE_TRIGGERED))
-                .expect("a new epoll instance takes a tap, a socket and an eventfd");
+                .expect("a new epoll instance takes a tap, a socket, a timer and an eventfd");
         }
     }
 

@@ -2,13 +2,16 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::Ipv4Addr;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Once};
+use std::time::Instant;
 
 use event_manager::EventSet;
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
 use super::filter::{self, Refusal};
+use super::openings::Openings;
 use super::{Cable, HEADER, LONGEST_PACKET};
 
 /// Each frame follows its length, as a big-endian `u32`.
@@ -45,6 +48,9 @@ pub(super) struct Stream {
     unsent: Vec<u8>,
     /// As much of the next frame as has come, with its prefix.
     arrived: Vec<u8>,
+    openings: Openings,
+    /// For the next of those.
+    timer: TimerFd,
     is_down: bool,
     has_refused: Once,
 }
@@ -56,6 +62,8 @@ impl Stream {
             network,
             unsent: Vec::new(),
             arrived: Vec::new(),
+            openings: Openings::default(),
+            timer: TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?,
             is_down: false,
             has_refused: Once::new(),
         })
@@ -71,6 +79,17 @@ impl Stream {
                 0
             }
         }
+    }
+
+    /// A SYN that is due again. Without one, it sets the timer for the next.
+    fn repeated_syn(&mut self) -> Option<Vec<u8>> {
+        let (due, now) = (self.openings.next_due()?, Instant::now());
+        if due > now {
+            let expiration = Expiration::OneShot((due - now).into());
+            // At worst, a SYN is repeated only with the next frame.
+            let _ = self.timer.set(expiration, TimerSetTimeFlags::empty());
+        }
+        self.openings.take_due(now)
     }
 
     fn go_down(&mut self) {
@@ -109,6 +128,7 @@ impl Cable for Stream {
             }
             Err(Refusal::Other) => return false,
         }
+        self.openings.note_answer(&framed[PREFIX..]);
         framed[..PREFIX].copy_from_slice(&(length as u32).to_be_bytes());
         let sent = self.moved((&self.network.socket).write(framed));
         self.unsent.extend(&framed[sent..]);
@@ -122,10 +142,10 @@ impl Cable for Stream {
             if HEADER + length > LONGEST_PACKET {
                 self.go_down();
             } else if self.arrived.len() == PREFIX + length {
-                packet[..HEADER].fill(0);
-                packet[HEADER..][..length].copy_from_slice(&self.arrived[PREFIX..]);
+                self.openings.note_arrival(&self.arrived[PREFIX..]);
+                let size = fill(packet, &self.arrived[PREFIX..]);
                 self.arrived.clear();
-                return Some(HEADER + length);
+                return Some(size);
             } else {
                 let missing = &mut packet[..PREFIX + length - self.arrived.len()];
                 match self.moved((&self.network.socket).read(missing)) {
@@ -134,13 +154,23 @@ impl Cable for Stream {
                 }
             }
         }
-        None
+        self.repeated_syn().map(|frame| fill(packet, &frame))
     }
 
-    fn wakes_on(&self) -> (RawFd, EventSet) {
+    fn wakes_on(&self) -> Vec<(RawFd, EventSet)> {
         let changes = EventSet::IN | EventSet::OUT;
-        (self.network.socket.as_raw_fd(), changes)
+        vec![
+            (self.network.socket.as_raw_fd(), changes),
+            (self.timer.as_fd().as_raw_fd(), EventSet::IN),
+        ]
     }
+}
+
+/// Makes a packet of a frame, and gives its size.
+fn fill(packet: &mut [u8], frame: &[u8]) -> usize {
+    packet[..HEADER].fill(0);
+    packet[HEADER..][..frame.len()].copy_from_slice(frame);
+    HEADER + frame.len()
 }
 
 #[cfg(test)]
