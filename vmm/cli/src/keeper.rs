@@ -67,7 +67,7 @@ fn listen(path: &Path) -> anyhow::Result<UnixListener> {
     UnixListener::bind(path).and_then(private).map_err(|error| {
         let path = path.display();
         match error.kind() {
-            ErrorKind::AddrInUse => anyhow!("cannot listen on {path}: a file or another VM's socket is there; give --api a new path"),
+            ErrorKind::AddrInUse => anyhow!("cannot listen on {path}: it is in use, as a file or another VM's socket; give --api a new path"),
             _ => anyhow!("cannot listen on {path}: {error}; give --api a path of under 108 bytes, in a folder that exists and that you may write to"),
         }
     })

@@ -62,7 +62,7 @@ const ANY_PROCESS: &[c_long] = &[
     SYS_epoll_create1, SYS_eventfd2, SYS_fallocate, SYS_fstat, SYS_fsync, SYS_ftruncate,
     SYS_getdents64, SYS_getegid, SYS_geteuid, SYS_getgid, SYS_getuid, SYS_newfstatat, SYS_poll,
     SYS_readlink, SYS_readlinkat, SYS_rseq, SYS_rt_sigaction, SYS_sched_getaffinity,
-    SYS_set_robust_list, SYS_unlinkat,
+    SYS_set_robust_list,
 ];
 /// Most are for the control socket and the lease; the last few are for ending.
 #[rustfmt::skip]
@@ -70,7 +70,7 @@ const VMM: &[c_long] = &[
     SYS_accept4, SYS_bind, SYS_connect, SYS_getcwd, SYS_getpgrp, SYS_getsockopt, SYS_listen,
     SYS_pipe2, SYS_prlimit64, SYS_sched_setaffinity, SYS_seccomp,
     SYS_setsockopt, SYS_socketpair, SYS_timer_create, SYS_uname, SYS_copy_file_range, SYS_sendfile,
-    SYS_splice, SYS_kill, SYS_rename, SYS_rmdir, SYS_unlink, SYS_wait4,
+    SYS_splice, SYS_kill, SYS_rename, SYS_rmdir, SYS_unlink, SYS_unlinkat, SYS_wait4,
 ];
 #[rustfmt::skip]
 const PROFILER: &[c_long] = &[
@@ -84,7 +84,8 @@ const FILE_SERVER: &[c_long] = &[
     SYS_fstatfs, SYS_getxattr, SYS_linkat, SYS_listxattr, SYS_mkdirat, SYS_mknodat,
     SYS_name_to_handle_at, SYS_openat, SYS_openat2, SYS_preadv, SYS_preadv2, SYS_pwritev,
     SYS_pwritev2, SYS_removexattr, SYS_renameat, SYS_renameat2, SYS_setgroups, SYS_setresgid,
-    SYS_setresuid, SYS_setxattr, SYS_symlinkat, SYS_syncfs, SYS_umask, SYS_utimensat, SYS_writev,
+    SYS_setresuid, SYS_setxattr, SYS_symlinkat, SYS_syncfs, SYS_umask, SYS_unlinkat,
+    SYS_utimensat, SYS_writev,
 ];
 
 fn masked(index: u8, mask: c_int, value: c_int) -> Argument {

@@ -160,4 +160,20 @@ mod tests {
             assert!(numbers(Role::Vmm).any(|own| own == number), "{number}");
         }
     }
+
+    #[test]
+    fn the_profiler_has_no_call_that_deletes() {
+        use libc::{SYS_rename, SYS_renameat, SYS_renameat2, SYS_rmdir, SYS_unlink, SYS_unlinkat};
+        let deleting = [
+            SYS_rename,
+            SYS_renameat,
+            SYS_renameat2,
+            SYS_rmdir,
+            SYS_unlink,
+            SYS_unlinkat,
+        ];
+        assert!(
+            (calls::of_the_profiler().iter()).all(|Call(number, _)| !deleting.contains(number))
+        );
+    }
 }

@@ -184,9 +184,8 @@ impl LockedFile {
                     "make it writable, or add `,ro` or `,ephemeral`"
                 }
                 io::ErrorKind::NotFound if path.to_string_lossy().contains(',') => {
-                    "an option is misspelt or conflicts with another, and was taken for part of the \
-                     name; give at most one of `,ro`, `,rw` and `,ephemeral`, one of `,format=raw` \
-                     and `,format=qcow2`, and `,backing=anywhere`"
+                    "only `,ro`, `,rw` or `,ephemeral`, `,format=raw` or `,format=qcow2`, and \
+                     `,backing=anywhere` may follow its name, one of each kind"
                 }
                 _ => "give a qcow2 or raw image that you can read",
             },
