@@ -14,7 +14,10 @@ pub use kernel::{Kernel, KernelError};
 
 /// Enough for 2 GiB of files. Structures that loop or claim to be huge end here.
 const MOST_READS: u32 = 1 << 19;
-const MAGIC_AT: u64 = 0x438;
+/// Enough for 64 TiB, at the usual sizes.
+const MOST_GROUPS: u64 = 1 << 19;
+const SUPERBLOCK_AT: u64 = 1024;
+const MAGIC_AT: u64 = SUPERBLOCK_AT + 0x38;
 const MAGIC: [u8; 2] = [0x53, 0xef];
 
 /// A disk, as its guest sees it.
@@ -37,10 +40,23 @@ impl ext4_view::Ext4Read for Partition {
             .checked_sub(bytes.len().div_ceil(4096) as u32);
         self.reads_left
             .set(left.ok_or("reading it takes too long")?);
-        Ok(self
-            .device
-            .read_exact_at(bytes, self.start.saturating_add(offset))?)
+        (self.device).read_exact_at(bytes, self.start.saturating_add(offset))?;
+        match (offset, bytes.first_chunk()) {
+            (SUPERBLOCK_AT, Some(superblock)) => Ok(check_sizes(superblock)?),
+            _ => Ok(()),
+        }
     }
+}
+
+/// The library allocates by these numbers, and a failed allocation would abort the process.
+fn check_sizes(superblock: &[u8; 1024]) -> Result<(), &'static str> {
+    let word = |at| partitions::number::<4>(superblock, at);
+    let (blocks, blocks_per_group) = (word(0x150) << 32 | word(0x4), word(0x20));
+    let log_of_kibibytes = word(0x18);
+    if log_of_kibibytes > 6 || blocks > MOST_GROUPS * blocks_per_group {
+        return Err("its superblock claims blocks of over 64 KiB, or over 524,288 groups of them");
+    }
+    Ok(())
 }
 
 /// Each file system that says that it is of the ext family, in the order of the partitions.

@@ -6,7 +6,7 @@ const SECTOR: u64 = 512;
 const MOST_PARTITIONS: u64 = 128;
 const PROTECTS_A_GPT: u8 = 0xee;
 
-fn number<const N: usize>(bytes: &[u8], at: usize) -> u64 {
+pub(crate) fn number<const N: usize>(bytes: &[u8], at: usize) -> u64 {
     let mut word = [0; 8];
     word[..N].copy_from_slice(&bytes[at..at + N]);
     u64::from_le_bytes(word)
