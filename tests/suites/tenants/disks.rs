@@ -128,7 +128,8 @@ pub(crate) fn a_trace_works_after_a_panic_and_a_reboot() {
 pub(crate) fn a_program_on_the_disk_is_named() {
     let root = Root::new();
     let mut guest = root.boot("--cpus 1");
-    guest.sh("static-tower U 0 stored >/dev/null &
+    // A new file system's journal cannot be read before its first commit.
+    guest.sh("touch /new; sync; static-tower U 0 stored >/dev/null &
               until grep -qx stored /proc/$!/comm; do sleep 1; done; echo 1 > /proc/sys/vm/drop_caches");
     let mut recorder = Watcher::record(guest.name());
     recorder.wait_for(|hot| hot.comm == "stored" && hot.state.name() == "guest-user");
