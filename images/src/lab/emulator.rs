@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, ExitStatus, Stdio};
+use std::process::{Child, Stdio};
 
 use nix::sys::signal::Signal;
 use tallyvm_share::Server;
@@ -99,7 +99,7 @@ impl Emulator {
         std::thread::sleep(std::time::Duration::from_millis(100));
         let status = self.process.0.try_wait().ok().flatten();
         let status = status.filter(|status| !status.success());
-        let _ = self.process.end();
+        self.process.end();
         let status = status.map_or_else(String::new, |status| format!(" (emulator: {status})"));
         match &self.console.last_lines()[..] {
             [] => status,
@@ -111,14 +111,13 @@ impl Emulator {
 struct Process(Child);
 
 impl Process {
-    fn end(&mut self) -> io::Result<ExitStatus> {
-        self.0.kill()?;
-        self.0.wait()
+    fn end(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = self.end();
+        self.end();
     }
 }
