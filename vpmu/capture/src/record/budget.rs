@@ -1,4 +1,5 @@
-//! Keeps recording under 5% of a VM's instructions, together with the [duty cycle](super::duty).
+//! Aims to keep recording under 5% of a VM's instructions, together with the [duty cycle](super::duty).
+//! `docs/profiler.md` says where it does not.
 //!
 //! Samples get about 3% of that, and the tracing of exits 1%. The rest is for the recorder's rounds.
 
