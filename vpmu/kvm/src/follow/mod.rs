@@ -109,6 +109,16 @@ fn headroom(cpu: &Cpu, pmu: &Pmu) -> Headroom {
     (pmu.as_ref()).map_or(unlimited, |pmu| pmu.engine.headroom(cpu.ring(), cpu))
 }
 
+/// Most vCPUs never need one. It is boxed since, on the stack, it would put the vCPU thread's outer
+/// frames beyond what a host's sample copies.
+struct LazyInterpreter<'a>(&'a GuestMemoryMmap, Option<Box<Interpreter<'a>>>);
+
+impl<'a> LazyInterpreter<'a> {
+    fn get(&mut self) -> &mut Interpreter<'a> {
+        (self.1).get_or_insert_with(|| Box::new(Interpreter::new(self.0)))
+    }
+}
+
 pub(crate) struct Follower<'a> {
     hooks: &'a Hooks,
     memory: &'a GuestMemoryMmap,
@@ -129,8 +139,7 @@ pub(crate) struct Follower<'a> {
     /// What has run and is yet to be passed on.
     branches: Vec<Branch>,
     blocks: Vec<BlockCount>,
-    /// On the stack, it would put the vCPU thread's outer frames beyond what a host's sample copies.
-    interpreter: Option<Box<Interpreter<'a>>>,
+    interpreter: LazyInterpreter<'a>,
     translator: Option<Translator<'a>>,
     debug: GuestDebug,
     gates: Gates,
@@ -157,7 +166,7 @@ impl<'a> Follower<'a> {
             was_sampled: false,
             branches: Vec::new(),
             blocks: Vec::new(),
-            interpreter: None,
+            interpreter: LazyInterpreter(memory, None),
             translator: (shared.cache.as_ref()).and_then(|cache| cache.translator(memory, vcpu)),
             debug: GuestDebug::default(),
             gates: Gates::default(),
@@ -406,9 +415,7 @@ impl<'a> Follower<'a> {
             return Ok(false);
         };
         let (ring, mut registers) = (cpu.ring(), cpu.registers());
-        let interpreter = self
-            .interpreter
-            .get_or_insert_with(|| Box::new(Interpreter::new(self.memory)));
+        let interpreter = self.interpreter.get();
         let blocks = self
             .wanted
             .profiled

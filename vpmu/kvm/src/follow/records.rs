@@ -4,7 +4,6 @@
 //! switch of task. Interpreting that loop is several times cheaper than a VM exit for each.
 
 use vpmu_core::Rings;
-use vpmu_trace::Interpreter;
 
 use super::{Follower, State};
 use crate::cpu::Cpu;
@@ -24,14 +23,15 @@ impl Follower<'_> {
         driver: &mut Driver,
         msr: u32,
     ) -> Result<()> {
+        let Some(accesses) = (driver.engine.as_registers()).and_then(|pmu| pmu.pass_after(msr))
+        else {
+            return Ok(());
+        };
         let may_run = !self.has_failed_at_records
             && matches!(self.state, State::Native { .. })
             && !self.wishes(Some(driver)).all().contains(Rings::KERNEL)
             && !driver.only_steps();
         let Some(pmu) = driver.engine.as_registers().filter(|_| may_run) else {
-            return Ok(());
-        };
-        let Some(accesses) = pmu.pass_after(msr) else {
             return Ok(());
         };
         let mut cpu = Cpu::new(vcpu.finish_io_and_read(), self.memory);
@@ -41,8 +41,7 @@ impl Follower<'_> {
         let mut served = 0;
         if let Some(context) = cpu.interpreter_context().filter(|_| !has_breakpoints) {
             let access = |msr, value| pmu.access_record(msr, value).inspect(|_| served += 1);
-            let interpreter =
-                (self.interpreter).get_or_insert_with(|| Box::new(Interpreter::new(self.memory)));
+            let interpreter = self.interpreter.get();
             let mut registers = cpu.registers();
             let run = interpreter.run_burst(&context, &mut registers, accesses, access);
             cpu.set_registers(&registers);
