@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use vpmu_core::Headroom;
 use vpmu_guest::{AddressSpace, LinearAddress, PagingRegisters};
-use vpmu_trace::{Entrance, Outputs, Translator};
+use vpmu_trace::{Entrance, Outputs, Registers, Translator};
 
 const PAGE: u64 = 4096;
 const CACHE: GuestAddress = GuestAddress(1 << 30);
@@ -147,4 +147,28 @@ fn nothing_is_left_for_the_next_owner() {
         &enter(&mut translator, last, CODE),
         secret(last)
     ));
+}
+
+#[test]
+fn a_scribbler_cannot_change_the_next_owners_counts() {
+    let memory = machine();
+    let mut translator = Translator::new(&memory, &memory, CACHE, 0xe4).unwrap();
+    let first = enter(&mut translator, 0, CODE);
+    let space = AddressSpace::new(&memory, paging(first.cr3));
+    let pages = (first.idt..).step_by(PAGE as usize).map(LinearAddress);
+    for page in pages.take((Translator::CACHE_SIZE / PAGE) as usize) {
+        if (space.walk(page)).is_some_and(|it| it.is_users && it.is_writable) {
+            space.write(page, &[1; PAGE as usize]).unwrap();
+        }
+    }
+    for process in 1..PROCESSES {
+        let mut registers = Registers {
+            rip: enter(&mut translator, process, CODE).rip,
+            ..Registers::default()
+        };
+        let (mut branches, mut blocks) = (Vec::new(), Vec::new());
+        let stay = translator.leave(&mut registers, &mut branches, &mut blocks);
+        assert_eq!(stay, Some(Default::default()));
+        assert_eq!((registers.rip, branches.len(), blocks.len()), (CODE, 0, 0));
+    }
 }

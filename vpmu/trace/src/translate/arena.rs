@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::emit::{BLOCK_SIZE, Emitter, jump};
 use super::form::{decoder, form};
-use super::layout::{CODE, CODE_END, LOOKUP, Memory, SIZE, TARGET};
+use super::layout::{CODE, CODE_END, EDGE_COUNTS, LOOKUP, Memory, SIZE, TARGET};
 use super::point::{Point, Points, Purpose, Resume};
 use super::sources::Sources;
 use super::space::Space;
@@ -104,11 +104,17 @@ impl<'m> Arena<'m> {
 
     /// Returns the offset of what `write` emits.
     fn emit(&mut self, write: impl FnOnce(&mut Emitter)) -> u32 {
+        let old_edges = self.points.edges.len();
         let mut emitter = Emitter::new(self.code_end, &mut self.points, self.port, self.outputs);
         write(&mut emitter);
         self.memory.write(self.code_end, &emitter.code);
         self.has_x87 |= emitter.has_x87;
-        std::mem::replace(&mut self.code_end, emitter.here())
+        let start = std::mem::replace(&mut self.code_end, emitter.here());
+        // The last owner could write to counts that it had no edge for.
+        for edge in old_edges..self.points.edges.len() {
+            self.memory.set(EDGE_COUNTS + 8 * edge as u32, 0);
+        }
+        start
     }
 
     /// The offset of the translation for `address`, if it has one or can have.
