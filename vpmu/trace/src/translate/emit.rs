@@ -271,9 +271,8 @@ impl<'a> Emitter<'a> {
         if self.outputs.blocks {
             self.add(EDGE_COUNTS + 8 * self.points.edges.len() as u32, 1);
             self.points.edges.push(self.state);
-            self.mark(|state| state.is_profiled = true);
-        }
-        if let Some(kind) = uncounted {
+            self.mark(|state| (state.is_profiled, state.uncounted) = (true, None));
+        } else if let Some(kind) = uncounted {
             self.add(TAKEN + 8 * kind as u32, 1);
             self.mark(|state| state.uncounted = None);
         }

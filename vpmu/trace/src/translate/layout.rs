@@ -42,7 +42,7 @@ pub(super) const BUDGET_BITS: u32 = 24;
 pub(super) const BUDGET_FLOOR: u64 = 1 << 16;
 /// The linear address of the log's next record.
 pub(super) const LOG_HEAD: u32 = DATA + 40;
-/// A count of taken branches for each kind.
+/// A count of taken branches for each kind, unless the edges count themselves.
 pub(super) const TAKEN: u32 = DATA + 48;
 
 /// A word for each edge that counts how often it is taken. The code has room for fewer edges.

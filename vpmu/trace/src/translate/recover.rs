@@ -65,11 +65,7 @@ pub(super) fn recover(
             registers.general[usize::from(register)] = memory.get(place);
         }
     }
-    count(memory, start, point, &mut stay);
-    if arena.outputs.blocks {
-        take_edge_counts(memory, &arena.points().edges, stay.instructions, blocks);
-        blocks.extend((!point.is_profiled && point.instructions > 0).then(|| point.block_count(1)));
-    }
+    count(arena, start, point, &mut stay, blocks);
     if arena.outputs.branches {
         read_log(memory, start.log, branches);
         branches.extend(point.unlogged.map(|from| Branch {
@@ -138,14 +134,24 @@ fn unwind_handlers(memory: &Memory, registers: &mut Registers, stay: &mut Stay) 
 }
 
 /// No count can exceed what the budget allowed, whatever the program has written.
-fn count(memory: &Memory, start: Start, point: &Point, stay: &mut Stay) {
+fn count(
+    arena: &Arena,
+    start: Start,
+    point: &Point,
+    stay: &mut Stay,
+    blocks: &mut Vec<BlockCount>,
+) {
+    let memory = &arena.memory;
     let budget = memory.get(BUDGET);
     let spent = start.budget.saturating_sub(budget % (1 << BUDGET_BITS));
     stay.instructions = spent + u64::from(point.instructions);
-    let counts = &mut stay.branch_counts;
-    for (count, place) in counts.taken.iter_mut().zip((TAKEN..).step_by(8)) {
-        *count = memory.get(place).min(stay.instructions);
+    let mut taken = [0, 8, 16, 24].map(|offset| memory.get(TAKEN + offset));
+    if arena.outputs.blocks {
+        taken = take_edge_counts(memory, &arena.points().edges, stay.instructions, blocks);
+        blocks.extend((!point.is_profiled && point.instructions > 0).then(|| point.block_count(1)));
     }
+    let counts = &mut stay.branch_counts;
+    counts.taken = taken.map(|count| count.min(stay.instructions));
     if let Some(kind) = point.uncounted {
         counts.taken[kind as usize] += 1;
     }
@@ -153,21 +159,34 @@ fn count(memory: &Memory, start: Start, point: &Point, stay: &mut Stay) {
     counts.not_taken = conditional.saturating_sub(counts.taken[BranchKind::Conditional as usize]);
 }
 
-/// Leaves the counts at zero. None can be above `most`.
-fn take_edge_counts(memory: &Memory, edges: &[Point], most: u64, blocks: &mut Vec<BlockCount>) {
-    const ZEROS: [u64; 256] = [0; _];
-    let mut counts = ZEROS;
-    for (edges, offset) in edges
-        .chunks(counts.len())
-        .zip((EDGE_COUNTS..).step_by(size_of_val(&counts)))
-    {
+/// Leaves the counts at zero. None can be above `most`. Returns the taken branches, by kind.
+fn take_edge_counts(
+    memory: &Memory,
+    edges: &[Point],
+    most: u64,
+    blocks: &mut Vec<BlockCount>,
+) -> [u64; 4] {
+    // Few edges are taken in a short stay, so they are passed over a group at a time.
+    const GROUP: usize = 16;
+    let (mut counts, mut taken) = ([[0u64; GROUP]; 32], [0; 4]);
+    let mut offset = EDGE_COUNTS;
+    for edges in edges.chunks(counts.as_flattened().len()) {
         memory.read(offset, counts.as_mut_bytes());
-        if counts != ZEROS {
-            let taken = edges.iter().zip(&counts).filter(|&(_, &times)| times > 0);
-            blocks.extend(taken.map(|(edge, &times)| edge.block_count(times.min(most))));
-            memory.write(offset, ZEROS.as_bytes());
+        for (edges, counts) in edges.chunks(GROUP).zip(&counts) {
+            if counts.iter().fold(0, |any, count| any | count) != 0 {
+                for (edge, &times) in edges.iter().zip(counts).filter(|&(_, &times)| times > 0) {
+                    let times = times.min(most);
+                    blocks.push(edge.block_count(times));
+                    if let Some(kind) = edge.uncounted {
+                        taken[kind as usize] += times;
+                    }
+                }
+                memory.write(offset, [0u64; GROUP].as_bytes());
+            }
+            offset += size_of_val(counts) as u32;
         }
     }
+    taken
 }
 
 fn read_log(memory: &Memory, start: u32, branches: &mut Vec<Branch>) {
