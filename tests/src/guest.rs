@@ -46,9 +46,13 @@ pub struct Guest {
 impl Guest {
     /// Boots with these options of `tallyvm run`, as the shell splits them.
     pub fn boot(options: &str) -> Self {
-        let vm = Vm::start(&format!("{options} -- sh"));
+        Self::boot_by("tallyvm run", options)
+    }
+
+    /// The same with another `command`, such as `tallyvm count`.
+    pub fn boot_by(command: &str, options: &str) -> Self {
         let mut guest = Self {
-            vm,
+            vm: Vm::spawn(command, &format!("{options} -- sh")),
             options: options.into(),
         };
         guest.sh("true");

@@ -56,6 +56,11 @@ impl Vm {
 
     /// The same, with `prefix` in front of `tallyvm`.
     pub fn start_under(prefix: &str, words: &str) -> Self {
+        Self::spawn(&format!("{prefix} tallyvm run"), words)
+    }
+
+    /// The same, with any `command` that takes the options of `run`.
+    pub(crate) fn spawn(command: &str, words: &str) -> Self {
         let scratch = tempfile::Builder::new().prefix("test-").tempdir().unwrap();
         let name = scratch
             .path()
@@ -67,7 +72,7 @@ impl Vm {
         fs::create_dir(scratch.path().join("current")).unwrap();
         let timeout = std::env::var("TALLYVM_TEST_TIMEOUT").unwrap_or("15m".into());
         let options = format!("--name {name} --timeout {timeout} --summary ../summary");
-        let mut process = host::shell(&format!("exec {prefix} tallyvm run {options} {words}"))
+        let mut process = host::shell(&format!("exec {command} {options} {words}"))
             .current_dir(scratch.path().join("current"))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

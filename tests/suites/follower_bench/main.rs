@@ -8,6 +8,7 @@
 use std::process::ExitCode;
 use std::{env, fs};
 
+use serde_json::Value;
 use tallyvm_tests::perf::{RECORD, host_stat_around};
 use tallyvm_tests::profile::Watcher;
 use tallyvm_tests::{Guest, Needs, Place, Test, cpu, host, run_suite};
@@ -58,7 +59,10 @@ print(len(seen))",
 
 fn main() -> ExitCode {
     run_suite(Place::Lab("steady"), || {
-        vec![Test::new("follower", Needs::Counters, compare)]
+        vec![
+            Test::new("follower", Needs::Counters, compare),
+            Test::new("by_function", Needs::Counters, measure_count),
+        ]
     })
 }
 
@@ -66,6 +70,15 @@ fn boot(vpmu: &str) -> Guest {
     let mut guest = Guest::boot(&format!(
         "--cpus 1 --append norandmaps --vpmu=model=intel,{vpmu}"
     ));
+    add_inputs(&mut guest);
+    // These fill the guest's caches.
+    guest.sh(&format!(
+        "{RECORD} -e cpu-clock true; perf stat -e instructions:u true"
+    ));
+    guest
+}
+
+fn add_inputs(guest: &mut Guest) {
     for (name, text) in FILES {
         fs::write(guest.folder().join(name), text).unwrap();
     }
@@ -77,17 +90,14 @@ fn boot(vpmu: &str) -> Guest {
         sizes(0),
         sizes(1),
     ));
-    // These also fill the guest's caches.
-    guest.sh(&format!(
-        "cp * /tmp; {RECORD} -e cpu-clock true; perf stat -e instructions:u true"
-    ));
-    guest
+    guest.sh("cp * /tmp");
 }
 
 /// All that `work` costs.
 fn spent(guest: &mut Guest, work: impl FnOnce(&mut Guest)) -> f64 {
     let Some(before) = cpu::all_retired() else {
-        return host_stat_around("instructions:GH", &[guest.pid()], || work(guest))[0] as f64;
+        let processes = [vec![guest.pid()], host::children(guest.pid())].concat();
+        return host_stat_around("instructions:GH", &processes, || work(guest))[0] as f64;
     };
     work(guest);
     cpu::all_retired().unwrap() - before
@@ -113,6 +123,23 @@ fn count(guest: &mut Guest, command: &str, size: u32) -> [f64; 2] {
     [own as f64, cost]
 }
 
+/// The same for `tallyvm count`. It has one total for a whole guest, so each size needs its own.
+fn count_by_function(command: &str, size: u32) -> [f64; 2] {
+    let mut guest = Guest::boot_by("tallyvm count", "--format json -o report");
+    add_inputs(&mut guest);
+    let script = script("", command, size);
+    let cost = spent(&mut guest, |guest| drop(guest.sh(&script)));
+    assert_eq!(guest.finish().status, Some(0));
+    let report = fs::read(guest.folder().join("report")).unwrap();
+    let report: Value = serde_json::from_slice(&report).unwrap();
+    [report["total"]["instructions"].as_f64().unwrap(), cost]
+}
+
+/// The cost of each instruction that the larger run has and the smaller has not.
+fn slope([small, large]: [[f64; 2]; 2]) -> f64 {
+    (large[1] - small[1]) / (large[0] - small[0])
+}
+
 /// How many CPUIDs a script runs. KVM carries those out, so the hardware does not count them.
 fn cpuids(guest: &mut Guest, script: &str) -> u64 {
     let mut counter = Watcher::start(&format!("stat {} --json -e cpu-clock", guest.name()));
@@ -121,13 +148,23 @@ fn cpuids(guest: &mut Guest, script: &str) -> u64 {
     exits["cpuid"].as_u64().unwrap_or(0)
 }
 
-fn compare() {
+fn chosen_programs() -> Vec<(&'static str, &'static str, [u32; 2])> {
     let chosen = env::var("TALLYVM_BENCH").unwrap_or_default();
-    let programs = Vec::from_iter(
-        PROGRAMS
-            .iter()
-            .filter(|it| chosen.is_empty() || chosen.split(',').any(|word| word == it.0)),
-    );
+    let is_chosen = |name| chosen.is_empty() || chosen.split(',').any(|word| word == name);
+    PROGRAMS.into_iter().filter(|it| is_chosen(it.0)).collect()
+}
+
+fn measure_count() {
+    println!("\nInstructions that `tallyvm count` spends on each of a program's");
+    for (name, command, sizes) in chosen_programs() {
+        let runs = sizes.map(|size| count_by_function(command, size));
+        let (each, whole) = (slope(runs), runs[0][1] / 1e6);
+        println!("{name:16}{each:9.2}{whole:9.0} millions for all of the smaller run");
+    }
+}
+
+fn compare() {
+    let programs = chosen_programs();
     let mut guest = boot("source=hardware");
     let on_hardware = Vec::from_iter(programs.iter().map(|(_, command, sizes)| {
         let cpuids = cpuids(&mut guest, &script("exec", command, sizes[0]));
@@ -148,7 +185,7 @@ fn compare() {
     let mut guest = boot("source=exact");
     let tracer = format!("{RECORD} --snapshot -m ,1024 --per-thread -e intel_bts//u");
     guest.sh(&format!("{CACHEGRIND} true 2> /dev/null"));
-    for (&&(name, command, sizes), (on_hardware, cpuids)) in programs.iter().zip(on_hardware) {
+    for (&(name, command, sizes), (on_hardware, cpuids)) in programs.iter().zip(on_hardware) {
         guest.sh(&script("", command, sizes[0]));
         let [small, large] = sizes.map(|size| {
             let [own, counted] = count(&mut guest, command, size);
@@ -174,19 +211,13 @@ fn compare() {
             small[3] / 1e6
         );
     }
-    let [small, large] = [0, 100_000].map(|size| count(&mut guest, "sorter32 bytes$N", size));
-    println!(
-        "a 32-bit sort, interpreted: {:.0}",
-        (large[1] - small[1]) / (large[0] - small[0])
-    );
+    let runs = [0, 100_000].map(|size| count(&mut guest, "sorter32 bytes$N", size));
+    println!("a 32-bit sort, interpreted: {:.0}", slope(runs));
     drop(guest);
 
-    if chosen.is_empty() {
+    if programs.len() == PROGRAMS.len() {
         let mut guest = boot("source=exact,follow=step");
-        let [small, large] = [0, 400].map(|size| count(&mut guest, PROGRAMS[0].1, size));
-        println!(
-            "gzip in single steps: {:.0}",
-            (large[1] - small[1]) / (large[0] - small[0])
-        );
+        let runs = [0, 400].map(|size| count(&mut guest, PROGRAMS[0].1, size));
+        println!("gzip in single steps: {:.0}", slope(runs));
     }
 }
