@@ -3,7 +3,9 @@
 use std::fs;
 
 use serde_json::Value;
-use tallyvm_tests::host;
+use tallyvm_tests::{Guest, host};
+
+use crate::exact;
 
 /// Labs of different CPUs have different environments, and programs look through those.
 const COUNT: &str =
@@ -89,6 +91,13 @@ pub(crate) fn ten_runs_agree() {
     });
     println!("{totals:?}");
     assert_eq!(totals, [totals[0]; 10]);
+}
+
+/// Its translations count branches in another way.
+pub(crate) fn the_guests_counters_stay_exact() {
+    let mut guest = Guest::boot_by("tallyvm count", "--vpmu=source=exact");
+    exact::the_loop_is_exact(&mut guest);
+    exact::each_kind_of_branch_is_counted(&mut guest);
 }
 
 pub(crate) fn other_tools_read_its_files() {

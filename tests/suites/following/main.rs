@@ -113,6 +113,7 @@ fn main() -> ExitCode {
             replay::rr_goes_back_to_a_watchpoint,
             count::a_regression_fails_and_is_named,
             count::ten_runs_agree,
+            count::the_guests_counters_stay_exact,
             count::other_tools_read_its_files,
         ]);
         tests
