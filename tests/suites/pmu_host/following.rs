@@ -78,7 +78,7 @@ fn traced_code_is_counted(guest: &mut Guest) {
 fn traced_code_is_the_guests(guest: &mut Guest) {
     let mut recorder = Watcher::record(&format!("{} -e instructions -c 2000003", guest.name()));
     guest.sh(&format!(
-        "{RECORD} -S --per-thread -e intel_bts//u tower U 5 traced"
+        "{RECORD} -S --per-thread -e intel_bts//u tower U 15 traced"
     ));
     let stacks = recorder.stacks().with(";traced;");
     stacks.assert_most_have(";guest-user;", 75.0);
