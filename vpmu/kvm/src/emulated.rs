@@ -256,8 +256,8 @@ impl Shape {
         let is_foreign = host_vendor() != Some(vendor);
         if is_foreign {
             log::warn!(
-                "model={vendor} is not this host's vendor: only generic events count, and the \
-                 guest picks its speculation mitigations for the wrong CPU"
+                "model={vendor} is not this host's vendor: its counters count only generic events, \
+                 and the guest picks its speculation mitigations for the wrong CPU"
             );
         }
         if let Some(identity) = cpu.or(is_foreign.then_some(Identity::Generic(vendor))) {

@@ -184,8 +184,9 @@ impl LossLog {
                  other events need source=hardware, on a host with a PMU"
             ),
             (LossKind::Unsupported, _) if self.source == SourceKind::Exact => format!(
-                "{event} reads zero or is not counted: the exact source has instructions and branches \
-                 only; count or sample those, as with `-e instructions:u`"
+                "{event} reads zero or is not counted: the exact source has only instructions and some \
+                 kinds of branches; use those, as with `-e instructions:u`, in a group of their own. \
+                 rr and `perf record` open cycles anyway, which does them no harm"
             ),
             (LossKind::Denied, _) => format!(
                 "{event} is not counted: it is not among the tenant's `events`; \
