@@ -119,7 +119,9 @@ pub(crate) fn other_tools_read_its_files() {
          awk '$2 == \"main\" && $5 ~ /often|seldom/ {{ calls += $8 }} END {{ print \"calls\", calls }}' profile"
     ));
     assert!(
-        said.contains("reordering modified layout") && said.ends_with("calls 400000\n"),
+        said.contains("reordering modified layout")
+            && said.contains("disassembled function contents: 0 ")
+            && said.ends_with("calls 400000\n"),
         "{said}"
     );
 

@@ -6,14 +6,14 @@ use std::sync::{Arc, Mutex};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use vm_memory::GuestMemoryMmap;
-use vpmu_core::{Branch, Rings};
+use vpmu_core::{Branch, Cpuid, Rings};
 use vpmu_guest::{Inspector, Mapping, Observer, VcpuState};
 use vpmu_kvm::{BlockCount, BranchSink, Outputs};
 
 use crate::error::Result;
 use crate::requests::Mailbox;
 use crate::sync::lock;
-use crate::trace;
+use crate::{fixed_cpu, trace};
 
 /// Past these, code counts as [`Place::UNKNOWN`], and further paths are left out.
 const MOST_OBJECTS: usize = 1024;
@@ -60,6 +60,10 @@ pub struct Tally {
     pub paths: Vec<([Place; 3], u64)>,
     /// Whether there were more paths than that.
     pub lacks_paths: bool,
+    /// The vendor of the CPU that the guest saw.
+    pub vendor: String,
+    /// The features of the [fixed CPU](crate::Extras::has_fixed_cpu) that the host could not give it.
+    pub missing_features: Vec<String>,
 }
 
 #[derive(Default)]
@@ -105,17 +109,20 @@ impl Totals {
 pub struct Counter {
     totals: Arc<Mutex<Totals>>,
     is_over: Arc<AtomicBool>,
+    cpuid: Cpuid,
 }
 
 impl Counter {
     pub(crate) fn start(
         vcpus: &[Mailbox],
         (inspector, is_over): (Arc<Inspector>, Arc<AtomicBool>),
+        cpuid: Cpuid,
         with_paths: bool,
     ) -> Result<Self> {
         let counter = Self {
             totals: Arc::default(),
             is_over,
+            cpuid,
         };
         trace::attach(vcpus, || Sink {
             totals: counter.totals.clone(),
@@ -137,9 +144,15 @@ impl Counter {
     /// Takes all that has been counted so far.
     pub fn take(&self) -> Tally {
         let totals = std::mem::take(&mut *lock(&self.totals));
+        // In order, so that the same files are looked up first in every run.
+        let mut blocks = Vec::from_iter(totals.blocks);
+        blocks.sort_unstable_by_key(|(place, _)| (place.object, place.offset));
+        let (vendor, missing_features) = fixed_cpu::describe(self.cpuid.clone());
         Tally {
+            vendor,
+            missing_features,
             objects: totals.objects,
-            blocks: totals.blocks.into_iter().collect(),
+            blocks,
             paths: totals.paths.into_iter().collect(),
             lacks_paths: totals.lacks_paths,
         }

@@ -32,8 +32,39 @@ const CACHES: [[u32; 3]; 5] = [
     [0; 3],
 ];
 
+/// Those of its features that a host may lack, with their leaf, register and bit.
+const FEATURES: [(&str, u32, usize, u32); 10] = [
+    ("AES", 1, 2, 25),
+    ("AVX", 1, 2, 28),
+    ("AVX2", 7, 1, 5),
+    ("BMI1", 7, 1, 3),
+    ("BMI2", 7, 1, 8),
+    ("F16C", 1, 2, 29),
+    ("FMA", 1, 2, 12),
+    ("LZCNT", 0x8000_0001, 2, 5),
+    ("MOVBE", 1, 2, 22),
+    ("RDRAND", 1, 2, 30),
+];
+const ERMS: u32 = 1 << 9;
+
+fn is_amd(cpuid: &mut Cpuid) -> bool {
+    cpuid.leaf(0).ebx == u32::from_le_bytes(*b"Auth")
+}
+
+/// A guest's vendor, and what it lacks of the fixed CPU.
+pub(crate) fn describe(mut cpuid: Cpuid) -> (String, Vec<String>) {
+    let vendor = if is_amd(&mut cpuid) { "AMD" } else { "Intel" };
+    let lacking = FEATURES
+        .into_iter()
+        .filter(|&(_, function, register, bit)| {
+            let leaf = cpuid.leaf(function);
+            [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx][register] >> bit & 1 == 0
+        });
+    (vendor.into(), lacking.map(|it| it.0.into()).collect())
+}
+
 pub(crate) fn apply(cpuid: &mut Cpuid) {
-    let is_amd = cpuid.leaf(0).ebx == u32::from_le_bytes(*b"Auth");
+    let is_amd = is_amd(cpuid);
     cpuid.impersonate(if is_amd {
         Identity::Generic(Vendor::Amd)
     } else {
@@ -55,6 +86,10 @@ pub(crate) fn apply(cpuid: &mut Cpuid) {
         for (register, mask) in [eax, ebx, ecx, edx].into_iter().zip(masks) {
             *register &= mask;
         }
+    }
+    if is_amd {
+        // It came with Zen 3, and gives glibc another `memcpy`.
+        cpuid.leaf(7).ebx &= !ERMS;
     }
     for leaf in (cpuid.0.iter_mut()).filter(|leaf| leaf.function == 0xd) {
         match leaf.index {
@@ -86,4 +121,33 @@ pub(crate) fn apply(cpuid: &mut Cpuid) {
             ebx,
             ecx,
         }));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An AMD host with every feature but these of leaf 7.
+    fn fixed(without: u32) -> Cpuid {
+        let mut cpuid = Cpuid(Vec::new());
+        cpuid.leaf(0).ebx = u32::from_le_bytes(*b"Auth");
+        for function in [1, 7, 0x8000_0001] {
+            let leaf = cpuid.leaf(function);
+            [leaf.ebx, leaf.ecx, leaf.edx] = [ALL; 3];
+        }
+        cpuid.leaf(7).ebx &= !without;
+        apply(&mut cpuid);
+        cpuid
+    }
+
+    #[test]
+    fn zen_2_and_later_hosts_give_one_cpu() {
+        assert_eq!(fixed(ERMS), fixed(0));
+    }
+
+    #[test]
+    fn what_a_host_lacks_is_named() {
+        assert_eq!(describe(fixed(0)), ("AMD".into(), vec![]));
+        assert_eq!(describe(fixed(1 << 5)).1, ["AVX2"]);
+    }
 }

@@ -213,8 +213,9 @@ impl Handle {
     pub fn count(&self, with_paths: bool) -> Result<Counter> {
         self.may_trace()?;
         let linux = self.is_linux.then(|| self.pmu.inspector());
-        let claim = (self.traces).claim(&self.vcpus, &self.board()?.memory, linux, true)?;
-        Counter::start(&self.vcpus, claim, with_paths)
+        let board = self.board()?;
+        let claim = (self.traces).claim(&self.vcpus, &board.memory, linux, true)?;
+        Counter::start(&self.vcpus, claim, board.cpuid.clone(), with_paths)
     }
 
     /// Whether the tenant's quota lets the host trace the guest. That can change during a trace.

@@ -10,6 +10,7 @@ use anyhow::{anyhow, bail, ensure};
 
 use super::event::Event;
 use super::report::{Function, Report, VERSION, grouped};
+use crate::text::inert;
 
 const LARGEST_FILE: u64 = 256 << 20;
 /// How many functions are named for each event.
@@ -19,6 +20,8 @@ pub(super) struct Comparison {
     pub(super) text: String,
     /// The events that have grown by more than the threshold.
     pub(super) regressions: Vec<Event>,
+    /// How the two runs were unlike, apart from the program.
+    pub(super) doubts: Vec<String>,
 }
 
 /// Reads a report that must have all of `events`.
@@ -35,7 +38,12 @@ pub(super) fn read(path: &Path, events: &[Event]) -> anyhow::Result<Report> {
         );
         parse(&text, events)
     };
-    read().map_err(|why| anyhow!("cannot use the baseline {name}: {why}; make one with `tallyvm count --format json -o FILE`"))
+    read().map_err(|why| {
+        let events = Vec::from_iter(events.iter().map(Event::to_string)).join(",");
+        anyhow!(
+            "cannot use the baseline {name}: {why}; make one with `tallyvm count -e {events} --format json -o FILE`"
+        )
+    })
 }
 
 fn parse(text: &str, events: &[Event]) -> anyhow::Result<Report> {
@@ -61,6 +69,7 @@ pub(super) fn compare(before: &Report, now: &Report, threshold: Option<f64>) -> 
     let mut comparison = Comparison {
         text: String::new(),
         regressions: Vec::new(),
+        doubts: doubts(before, now),
     };
     for (&event, &count) in &now.total {
         let old = before.total[&event];
@@ -83,6 +92,26 @@ pub(super) fn compare(before: &Report, now: &Report, threshold: Option<f64>) -> 
         }
     }
     comparison
+}
+
+fn doubts(before: &Report, now: &Report) -> Vec<String> {
+    let mut doubts = Vec::new();
+    if before.status != now.status {
+        doubts.push(format!(
+            "the command ended with status {} in the baseline and {} now, so the runs may not be comparable",
+            before.status, now.status
+        ));
+    }
+    if let (Some(old), Some(new)) = (&before.cpu, &now.cpu)
+        && old != new
+    {
+        doubts.push(format!(
+            "the baseline's CPU was {} and this one is {new}, so libraries may have chosen other code; \
+             make the baseline on this host",
+            inert(old)
+        ));
+    }
+    doubts
 }
 
 /// The functions whose counts differ, the greatest difference first.
@@ -128,6 +157,19 @@ mod tests {
         );
         assert_eq!(compare(&before, &now, Some(2.0)).regressions, []);
         assert_eq!(compare(&now, &before, Some(0.0)).regressions, []);
+    }
+
+    #[test]
+    fn unlike_runs_are_pointed_out() {
+        let run = |status, cpu: &str| Report {
+            cpu: Some(cpu.into()),
+            status,
+            ..parse(FIXTURE, EVENTS).unwrap()
+        };
+        let (usual, without_cpu) = (run(0, "AMD"), parse(FIXTURE, EVENTS).unwrap());
+        assert!(doubts(&usual, &usual).is_empty() && doubts(&without_cpu, &usual).is_empty());
+        let [status, cpu] = doubts(&run(3, "Intel"), &usual).try_into().unwrap();
+        assert!(status.contains("status 3 in the baseline") && cpu.contains("was Intel"));
     }
 
     #[test]

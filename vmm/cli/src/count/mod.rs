@@ -54,7 +54,7 @@ pub(crate) struct Args {
     #[arg(default_value = "instructions")]
     events: Vec<Event>,
 
-    /// Write the report to this file [default: standard error]
+    /// Write the report to this file, or with `-` to standard output [default: standard error]
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
 
@@ -114,7 +114,8 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let baseline = (args.baseline.as_deref())
         .map(|path| baseline::read(path, &args.events))
         .transpose()?;
-    let output = args.output.as_deref().map(Output::open).transpose()?;
+    let path = (args.output.as_deref()).filter(|&path| path != "-");
+    let output = path.map(Output::open).transpose()?;
 
     let (status, tally) = run_vm(args)?;
     let Some(tally) = tally else {
@@ -128,7 +129,13 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
         .command
         .iter()
         .map(|word| word.to_string_lossy().into());
-    let report = Report::new(&tally, &mut symbols, &args.events, command.collect());
+    let report = Report::new(
+        &tally,
+        &mut symbols,
+        &args.events,
+        command.collect(),
+        status,
+    );
     let text = match args.format {
         Format::Text => report.text(),
         Format::Json => text::json(&report)?,
@@ -138,7 +145,18 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     };
     match output {
         Some(output) => output.write(&text)?,
+        None if args.output.is_some() => io::stdout().write_all(text.as_bytes())?,
         None => io::stderr().write_all(text.as_bytes())?,
+    }
+    if status != 0 {
+        log::warn!("the counts are of a command that ended with status {status}");
+    }
+    if !tally.missing_features.is_empty() {
+        log::warn!(
+            "the guest had no {}, since its host has none: libraries chose other code than on most \
+             hosts, and a program that needs them is killed by SIGILL",
+            tally.missing_features.join(", ")
+        );
     }
 
     let Some(baseline) = baseline else {
@@ -146,6 +164,9 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     };
     let comparison = baseline::compare(&baseline, &report, args.threshold);
     io::stderr().write_all(comparison.text.as_bytes())?;
+    for doubt in &comparison.doubts {
+        log::warn!("{doubt}");
+    }
     for event in &comparison.regressions {
         log::error!(
             "{event} have grown by more than {}%",

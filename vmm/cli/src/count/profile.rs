@@ -63,6 +63,8 @@ impl<'a> Profile<'a> {
             if let (Some(start), Some(end)) = (inside(to), inside(next))
                 && start <= end
                 && symbols.function(to) == symbols.function(next)
+                // BOLT takes a range in the PLT for a sign of the wrong binary.
+                && symbols.is_named(to)
             {
                 let is_entry =
                     inside(from).is_none() || symbols.function(from) != symbols.function(to);

@@ -1,6 +1,6 @@
 //! Counts by function, and the formats that they are written in.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
@@ -22,6 +22,12 @@ pub(super) struct Report {
     pub(super) version: u32,
     #[serde(default)]
     pub(super) command: Vec<String>,
+    /// The command's exit status.
+    #[serde(default)]
+    pub(super) status: u8,
+    /// The guest's vendor, and the features that it lacked.
+    #[serde(default)]
+    pub(super) cpu: Option<String>,
     pub(super) total: Counts,
     /// The costliest first.
     pub(super) functions: Vec<Function>,
@@ -41,6 +47,7 @@ impl Report {
         symbols: &mut Symbols,
         events: &[Event],
         command: Vec<String>,
+        status: u8,
     ) -> Self {
         let mut total = Counts::from_iter(events.iter().map(|&event| (event, 0)));
         let mut functions = BTreeMap::<_, Counts>::new();
@@ -60,9 +67,15 @@ impl Report {
         };
         let mut functions = Vec::from_iter(functions.into_iter().map(function));
         functions.sort_by(|one, other| other.own.cmp(&one.own));
+        let cpu = match tally.missing_features.join(", ").as_str() {
+            "" => tally.vendor.clone(),
+            missing => format!("{} without {missing}", tally.vendor),
+        };
         Self {
             version: VERSION,
+            cpu: Some(cpu),
             command,
+            status,
             total,
             functions,
         }
@@ -119,9 +132,18 @@ impl Report {
             Vec::from_iter(self.total.keys().map(name)).join(" "),
             row(&self.total),
         );
+        let mut namesakes = HashMap::<&str, usize>::new();
+        for function in &self.functions {
+            *namesakes.entry(&function.name).or_default() += 1;
+        }
         // With numbers of their own, names that start with one are not taken for references.
         for (number, Function { name, object, own }) in (1..).zip(&self.functions) {
-            let (name, object) = (inert(name), inert(object));
+            // callgrind_annotate would merge them, since it goes by source files.
+            let name = match namesakes[name.as_str()] {
+                1 => inert(name),
+                _ => inert(&format!("{name} ({object})")),
+            };
+            let object = inert(object);
             let _ = write!(
                 text,
                 "\nob=({number}) {object}\nfl=({number}) ???\nfn=({number}) {name}\n0 {}\n",
@@ -155,19 +177,33 @@ pub(super) fn grouped(count: u64) -> String {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_guests_names_stay_text() {
+    fn report_of(functions: &[[&str; 2]]) -> Report {
         let own = Counts::from([(Event::Instructions, 1_002_003)]);
-        let report = Report {
+        let function = |&[name, object]: &[&str; 2]| Function {
+            name: name.into(),
+            object: object.into(),
+            own: own.clone(),
+        };
+        Report {
             version: VERSION,
             command: vec!["a\nsummary: 1".into()],
-            total: own.clone(),
-            functions: vec![Function {
-                name: "(7)\n0 99\x1b[2J".into(),
-                object: "/x\ny".into(),
-                own,
-            }],
-        };
+            status: 0,
+            cpu: None,
+            functions: functions.iter().map(function).collect(),
+            total: own,
+        }
+    }
+
+    #[test]
+    fn callgrinds_names_are_distinct() {
+        let text = report_of(&[["main", "/a"], ["f", "/a"], ["main", "/b"]]).callgrind();
+        let names = Vec::from_iter(text.lines().filter(|line| line.starts_with("fn=")));
+        assert_eq!(names, ["fn=(1) main (/a)", "fn=(2) f", "fn=(3) main (/b)"]);
+    }
+
+    #[test]
+    fn a_guests_names_stay_text() {
+        let report = report_of(&[["(7)\n0 99\x1b[2J", "/x\ny"]]);
         assert!(
             report
                 .text()

@@ -41,6 +41,11 @@ impl<'a> Symbols<'a> {
         name.clone()
     }
 
+    /// Whether it is in a function, and not in the PLT, say.
+    pub(super) fn is_named(&mut self, place: Place) -> bool {
+        !self.function(place).starts_with('[')
+    }
+
     /// The address of the object's lowest segment, as its file has it.
     pub(super) fn link_address(&mut self, object: &CodeObject) -> Option<u64> {
         self.namer.link_address(&object.mapping)
