@@ -1,12 +1,15 @@
 /* What could go wrong in translated code. It prints a line for each of the checks that it is given. */
 #define _GNU_SOURCE
 #include <immintrin.h>
+#include <linux/hw_breakpoint.h>
+#include <linux/perf_event.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <ucontext.h>
 #include <unistd.h>
 
@@ -179,14 +182,19 @@ static void note_fault(int signal, siginfo_t *info, void *context)
 		faulted.gregs[REG_RSI] == 9 && faulted.gregs[REG_RSP] == faulted.gregs[REG_R11]; \
 })
 
-static void faults(void)
+static void catch_on_own_stack(int signal)
 {
 	static char stack[64 << 10];
 	struct sigaction action = { .sa_sigaction = note_fault, .sa_flags = SA_SIGINFO | SA_ONSTACK };
 
 	sigaltstack(&(stack_t){ .ss_sp = stack, .ss_size = sizeof(stack) }, NULL);
-	sigaction(SIGSEGV, &action, NULL);
-	sigaction(SIGFPE, &action, NULL);
+	sigaction(signal, &action, NULL);
+}
+
+static void faults(void)
+{
+	catch_on_own_stack(SIGSEGV);
+	catch_on_own_stack(SIGFPE);
 	printf("faults %d", FAULTS_IN_PLACE("", "movl $0, 1b(%%rip)"));
 	printf("%d", FAULTS_IN_PLACE("", "call *8"));
 	printf("%d", FAULTS_IN_PLACE("mov $4096, %%esp", "call 2f"));
@@ -209,6 +217,40 @@ static void wild_branches(void)
 	printf("%d", FAULTS_IN_PLACE("push %%rax", "ret"));
 }
 
+static uint64_t watched;
+
+/* Whether `culprit` traps just before the label 2, with RCX and RSI as they were. */
+#define TRAPS_AFTER(before, culprit) ({ \
+	memset(&faulted, 0, sizeof(faulted)); \
+	asm volatile("mov %%rsp, %%r10; lea 2f(%%rip), %%r9; mov $7, %%ecx; mov $9, %%esi;" \
+		     before ";" culprit "; 2: mov %%r10, %%rsp" \
+		     : "+m"(watched) :: "rcx", "rsi", "r9", "r10", "memory"); \
+	faulted.gregs[REG_RIP] == faulted.gregs[REG_R9] && faulted.gregs[REG_RCX] == 7 && \
+		faulted.gregs[REG_RSI] == 9; \
+})
+
+static void watchpoints(void)
+{
+	struct perf_event_attr attr = {
+		.type = PERF_TYPE_BREAKPOINT, .size = sizeof(attr), .bp_type = HW_BREAKPOINT_W,
+		.bp_addr = (uintptr_t)&watched, .bp_len = sizeof(watched), .sample_period = 1,
+		.exclude_kernel = 1, .remove_on_exec = 1, .sigtrap = 1,
+	};
+	int event = syscall(SYS_perf_event_open, &attr, 0, -1, -1, 0), right = 0;
+	uint64_t hits = 0;
+
+	catch_on_own_stack(SIGTRAP);
+	for (int round = 0; round < 5; round++) {
+		right += TRAPS_AFTER("", "incq %0");
+		right += TRAPS_AFTER("", "movq %%xmm0, %0");
+		right += TRAPS_AFTER("lea 8+%0, %%rsp", "call 2f; ud2");
+		right += TRAPS_AFTER("lea 8+%0, %%rsp", "call *%%r9; ud2");
+	}
+	if (read(event, &hits, sizeof(hits)) > 0)
+		printf("watchpoints %d of %lu", right, hits);
+	close(event);
+}
+
 int main(int count, char **words)
 {
 	static const struct {
@@ -217,6 +259,7 @@ int main(int count, char **words)
 	} checks[] = {
 		{ "vectors", vectors }, { "atomics", atomics },		   { "rewrites", rewrites },
 		{ "faults", faults },	{ "thread", rewrite_by_thread }, { "wild", wild_branches },
+		{ "watchpoints", watchpoints },
 	};
 
 	for (int word = 1; word < count; word++) {

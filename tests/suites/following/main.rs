@@ -52,6 +52,10 @@ const PARAVIRT: &[Check] = &[
         translated::vectors_atomics_and_faults_are_the_cpus,
     ),
     (
+        "a_watchpoint_traps_after_its_write",
+        translated::a_watchpoint_traps_after_its_write,
+    ),
+    (
         "a_signal_may_come_anywhere",
         translated::a_signal_may_come_anywhere,
     ),

@@ -11,7 +11,7 @@ use crate::ways_in::session_trace;
 const PROGRAMS: [&str; 6] = [
     "random1",
     "random2",
-    "hazards vectors rewrites faults",
+    "hazards vectors rewrites faults watchpoints",
     "busybox sort lines",
     "busybox sha1sum lines",
     "sorter32 lines",

@@ -27,6 +27,10 @@ pub(crate) fn vectors_atomics_and_faults_are_the_cpus(guest: &mut Guest) {
     assert!(said.contains("atomics 1200000\nfaults 1111111 x87 1\n"));
 }
 
+pub(crate) fn a_watchpoint_traps_after_its_write(guest: &mut Guest) {
+    assert_eq!(hazards(guest, "watchpoints"), "watchpoints 20 of 20");
+}
+
 pub(crate) fn a_signal_may_come_anywhere(guest: &mut Guest) {
     const FOR_EACH_SIGNAL: u64 = 16;
     let mut run = |arguments| {

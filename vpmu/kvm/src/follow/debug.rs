@@ -5,14 +5,20 @@ use kvm_bindings::{KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SING
 
 use crate::error::Result;
 
-const DEBUG_EXCEPTION: u8 = 1;
+pub(super) const DEBUG_EXCEPTION: u8 = 1;
 const DR6_STEPPED: u64 = 1 << 14;
+const DR7_ON_WRITE: u64 = 1;
+
+/// Those of the guest's hardware breakpoints that are enabled.
+fn enabled(dr7: u64) -> impl Iterator<Item = u64> {
+    (0..4).filter(move |index| dr7 >> (2 * index) & 3 != 0)
+}
 
 #[derive(Default)]
 pub(super) struct GuestDebug {
     is_stepping: bool,
-    /// A bit for each of the guest's breakpoints that is enabled; `None` if it may have changed.
-    breakpoints: Option<u64>,
+    /// The guest's; `None` if it may have changed.
+    dr7: Option<u64>,
 }
 
 impl GuestDebug {
@@ -36,21 +42,30 @@ impl GuestDebug {
     }
 
     pub(super) fn forget_breakpoints(&mut self) {
-        self.breakpoints = None;
+        self.dr7 = None;
+    }
+
+    fn dr7(&mut self, vcpu: &dyn Vcpu) -> Result<u64> {
+        match self.dr7 {
+            Some(dr7) => Ok(dr7),
+            None => Ok(*self.dr7.insert(vcpu.debug_regs()?.dr7)),
+        }
     }
 
     pub(super) fn has_breakpoints(&mut self, vcpu: &dyn Vcpu) -> Result<bool> {
-        if self.breakpoints.is_none() {
-            let dr7 = vcpu.debug_regs()?.dr7;
-            let enabled = (0..4).filter(|index| dr7 >> (2 * index) & 3 != 0);
-            self.breakpoints = Some(enabled.map(|index| 1 << index).sum());
-        }
-        Ok(self.breakpoints != Some(0))
+        Ok(enabled(self.dr7(vcpu)?).next().is_some())
+    }
+
+    /// Whether any breakpoints are all on writes. Those trap in translated code as in the program,
+    /// but an indirect call reads its target before it is done, and code has other addresses.
+    pub(super) fn watches_only_writes(&mut self, vcpu: &dyn Vcpu) -> Result<bool> {
+        let dr7 = self.dr7(vcpu)?;
+        Ok(enabled(dr7).all(|index| dr7 >> (16 + 4 * index) & 3 == DR7_ON_WRITE))
     }
 
     /// Passes the guest's own hits on. Returns whether there were any, and whether the step was made.
     pub(super) fn share_exception(&mut self, vcpu: &dyn Vcpu, dr6: u64) -> Result<(bool, bool)> {
-        let hits = dr6 & self.breakpoints.unwrap_or(0);
+        let hits = enabled(self.dr7.unwrap_or(0)).fold(0, |hits, index| hits | dr6 & 1 << index);
         if hits == 0 {
             return Ok((false, true));
         }

@@ -371,7 +371,8 @@ impl<'a> Follower<'a> {
         if let Some(hook) = self.hooks.in_place_at(cpu.pc(), &cpu.space) {
             return Ok(Some(Next::AtHook(hook)));
         }
-        let only_steps = has_breakpoints || pmu.as_ref().is_some_and(|pmu| pmu.only_steps());
+        let only_steps = has_breakpoints && !self.debug.watches_only_writes(vcpu)?
+            || pmu.as_ref().is_some_and(|pmu| pmu.only_steps());
         if !self.is_cpus_turn && !only_steps {
             let mut headroom = headroom(cpu, pmu);
             let mut slice = SLICE;
@@ -383,7 +384,7 @@ impl<'a> Follower<'a> {
                 };
             }
             headroom.instructions = headroom.instructions.min(slice);
-            if self.interpret(vcpu, cpu, headroom, pmu)? {
+            if !has_breakpoints && self.interpret(vcpu, cpu, headroom, pmu)? {
                 return Ok(Some(Next::Again));
             }
         }

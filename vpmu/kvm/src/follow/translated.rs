@@ -4,6 +4,7 @@ use kvm_bindings::{kvm_dtable, kvm_segment, kvm_sregs};
 use vpmu_core::{Headroom, Rings};
 use vpmu_trace::{Obstacle, Outputs, Stay, Translator};
 
+use super::debug::DEBUG_EXCEPTION;
 use super::stack::complete_stack;
 use super::{Follower, Pmu, State};
 use crate::cpu::{Cpu, RFLAGS_RESUME};
@@ -196,7 +197,8 @@ impl<'a> Follower<'a> {
         self.store(vcpu, &mut cpu)?;
         self.correct_x87_pointer(vcpu)?;
 
-        self.is_clean = cause != Cause::Kick && stay.interrupt.is_none() && !stay.has_nmi;
+        self.is_clean =
+            cause != Cause::Kick && stay.interrupt.is_none() && !stay.has_nmi && !stay.has_trapped;
         if !self.is_clean {
             pass_events_on(vcpu, &stay)?;
         }
@@ -226,11 +228,16 @@ impl<'a> Follower<'a> {
     }
 }
 
-/// Has the guest get the interrupts that the cache's handlers took.
+/// Has the guest get the interrupts and the trap that the cache's handlers took.
 fn pass_events_on(vcpu: &dyn Vcpu, stay: &Stay) -> Result<()> {
     let mut events = vcpu.events()?;
     // A fault on its way may be the cache's own. If it is the program's, it will come again.
-    events.exception = Default::default();
+    if events.exception.nr != DEBUG_EXCEPTION {
+        events.exception = Default::default();
+    }
+    if stay.has_trapped {
+        (events.exception.injected, events.exception.nr) = (1, DEBUG_EXCEPTION);
+    }
     if let Some(vector) = stay.interrupt {
         (
             events.interrupt.injected,

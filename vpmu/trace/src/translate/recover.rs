@@ -14,6 +14,7 @@ use crate::{BlockCount, Registers};
 
 const RCX: usize = 1;
 const RSP: usize = 4;
+const DEBUG: u8 = 1;
 const NMI: u8 = 2;
 const FIRST_INTERRUPT: u8 = 32;
 /// An interrupt, and then an NMI before its handler has exited, with some to spare.
@@ -29,6 +30,8 @@ pub struct Stay {
     pub branch_counts: BranchCounts,
     /// Whether the next instruction has faulted. It will do so again if the CPU runs it in place.
     pub has_faulted: bool,
+    /// Whether the last one has hit a watchpoint. DR6 says which, and the guest has yet to get the trap.
+    pub has_trapped: bool,
     /// The interrupt that it took, which the guest has yet to get.
     pub interrupt: Option<u8>,
     /// The same for an NMI. Further NMIs are blocked.
@@ -97,7 +100,7 @@ fn undo_indirect_branch(
         _ => 0,
     };
     registers.general[RSP] = registers.general[RSP].wrapping_sub_signed(popped);
-    (registers.rip, stay.has_faulted) = (address, true);
+    (registers.rip, stay.has_faulted, stay.has_trapped) = (address, true, false);
 
     let uncount = |instructions: &mut u64, counts: &mut BranchCounts| {
         for count in [instructions, &mut counts.taken[kind as usize]] {
@@ -121,6 +124,7 @@ fn unwind_handlers(memory: &Memory, registers: &mut Registers, stay: &mut Stay) 
             return Some(offset);
         };
         match vector {
+            DEBUG => stay.has_trapped = true,
             NMI => stay.has_nmi = true,
             FIRST_INTERRUPT.. => stay.interrupt = Some(vector),
             _ => stay.has_faulted = true,
