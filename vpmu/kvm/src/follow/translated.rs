@@ -206,9 +206,10 @@ impl<'a> Follower<'a> {
         (self.state, self.is_cpus_turn) =
             (State::Interpreting, stay.has_faulted || self.is_starved);
         self.is_starved = stay.interrupt.is_some() && stay.instructions < STARVED;
-        self.was_sampled = kick::is_sample_wanted();
         self.retire(Rings::USER, stay.instructions, &stay.branch_counts, pmu);
         self.emit(vcpu, &cpu, Rings::USER, Rings::USER, pmu)?;
+        // A CPU stores its records as part of the branch, so that is the guest's time too.
+        self.was_sampled = kick::is_sample_wanted();
         complete_stack(pmu);
         self.cpu = Some(cpu);
         Ok(())
