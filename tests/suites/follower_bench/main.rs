@@ -197,7 +197,7 @@ fn compare() {
             [own, counted, traced, simulated]
         });
         let [counted, traced, simulated] =
-            [1, 2, 3].map(|cost| (large[cost] - small[cost]) / (large[0] - small[0]));
+            [1, 2, 3].map(|cost| slope([small, large].map(|run| [run[0], run[cost]])));
         let more = [small[0] - on_hardware[0], large[0] - on_hardware[1]];
         println!(
             "{name:16}{counted:9.1}{traced:9.1}{simulated:12.1}{:12}{:12}{:7}{:7}{cpuids:8}",

@@ -20,8 +20,6 @@ pub(super) struct Comparison {
     pub(super) text: String,
     /// The events that have grown by more than the threshold.
     pub(super) regressions: Vec<Event>,
-    /// How the two runs were unlike, apart from the program.
-    pub(super) doubts: Vec<String>,
 }
 
 /// Reads a report that must have all of `events`.
@@ -69,7 +67,6 @@ pub(super) fn compare(before: &Report, now: &Report, threshold: Option<f64>) -> 
     let mut comparison = Comparison {
         text: String::new(),
         regressions: Vec::new(),
-        doubts: doubts(before, now),
     };
     for (&event, &count) in &now.total {
         let old = before.total[&event];
@@ -94,7 +91,8 @@ pub(super) fn compare(before: &Report, now: &Report, threshold: Option<f64>) -> 
     comparison
 }
 
-fn doubts(before: &Report, now: &Report) -> Vec<String> {
+/// How the two runs were unlike, apart from the program.
+pub(super) fn doubts(before: &Report, now: &Report) -> Vec<String> {
     let mut doubts = Vec::new();
     if before.status != now.status {
         doubts.push(format!(

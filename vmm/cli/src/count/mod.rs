@@ -164,7 +164,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     };
     let comparison = baseline::compare(&baseline, &report, args.threshold);
     io::stderr().write_all(comparison.text.as_bytes())?;
-    for doubt in &comparison.doubts {
+    for doubt in baseline::doubts(&baseline, &report) {
         log::warn!("{doubt}");
     }
     for event in &comparison.regressions {

@@ -371,7 +371,7 @@ impl<'a> Follower<'a> {
         if let Some(hook) = self.hooks.in_place_at(cpu.pc(), &cpu.space) {
             return Ok(Some(Next::AtHook(hook)));
         }
-        let only_steps = has_breakpoints && !self.debug.watches_only_writes(vcpu)?
+        let only_steps = !self.debug.watches_only_writes(vcpu)?
             || pmu.as_ref().is_some_and(|pmu| pmu.only_steps());
         if !self.is_cpus_turn && !only_steps {
             let mut headroom = headroom(cpu, pmu);

@@ -233,11 +233,9 @@ impl<'a> Follower<'a> {
 fn pass_events_on(vcpu: &dyn Vcpu, stay: &Stay) -> Result<()> {
     let mut events = vcpu.events()?;
     // A fault on its way may be the cache's own. If it is the program's, it will come again.
+    // A watchpoint's trap will not.
     if events.exception.nr != DEBUG_EXCEPTION {
         events.exception = Default::default();
-    }
-    if stay.has_trapped {
-        (events.exception.injected, events.exception.nr) = (1, DEBUG_EXCEPTION);
     }
     if let Some(vector) = stay.interrupt {
         (
@@ -250,6 +248,9 @@ fn pass_events_on(vcpu: &dyn Vcpu, stay: &Stay) -> Result<()> {
         events.nmi.masked = 0;
     }
     vcpu.set_events(events)?;
+    if stay.has_trapped {
+        vcpu.raise_exception(DEBUG_EXCEPTION)?;
+    }
     match stay.has_nmi {
         true => vcpu.nmi(),
         false => Ok(()),

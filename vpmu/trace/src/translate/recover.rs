@@ -149,11 +149,13 @@ fn count(
     let budget = memory.get(BUDGET);
     let spent = start.budget.saturating_sub(budget % (1 << BUDGET_BITS));
     stay.instructions = spent + u64::from(point.instructions);
-    let mut taken = [0, 8, 16, 24].map(|offset| memory.get(TAKEN + offset));
-    if arena.outputs.blocks {
-        taken = take_edge_counts(memory, &arena.points().edges, stay.instructions, blocks);
+    let taken = if arena.outputs.blocks {
+        let taken = take_edge_counts(memory, &arena.points().edges, stay.instructions, blocks);
         blocks.extend((!point.is_profiled && point.instructions > 0).then(|| point.block_count(1)));
-    }
+        taken
+    } else {
+        [0, 8, 16, 24].map(|offset| memory.get(TAKEN + offset))
+    };
     let counts = &mut stay.branch_counts;
     counts.taken = taken.map(|count| count.min(stay.instructions));
     if let Some(kind) = point.uncounted {
